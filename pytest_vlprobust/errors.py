@@ -1,0 +1,29 @@
+"""What can go wrong, by who has to act."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or model cannot be used. The message names the cause and is shown without a traceback."""
+
+
+class UnsupportedTaskError(InputError):
+    """The model has no head for the task, or the data has no labels for it."""
+
+
+class RobustnessError(AssertionError):
+    """The model did not pass the gate."""
+
+
+class InconclusiveError(RobustnessError):
+    """There is no verdict, so the gate fails: a broken attack would look the same as a robust model."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    from difflib import get_close_matches  # Slow to import, and every pytest run imports this module.
+
+    names = sorted(known)
+    nearest = get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
