@@ -1,0 +1,129 @@
+"""`hf:ID_OR_DIR`: a hub repository, a saved model, a Trainer checkpoint or a PEFT adapter."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.models.hf_dual import TransformersDual
+from pytest_vlprobust.models.hub import from_hub, load_pretrained, load_tokenizer
+from pytest_vlprobust.models.weights import check_keys
+
+_CLASSES = {"blip": "BlipForImageTextRetrieval", "clip": "CLIPModel", "siglip": "SiglipModel"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "spiece.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def load_transformers(name: str) -> nn.Module:
+    name = _checked_name(name)
+    base = _adapter_base(name)
+    model_class = _model_class(base or name)
+    tokenizer = load_tokenizer(_holder(name, base, _TOKENIZER_FILES, "tokenizer"))
+    processor = from_hub(
+        transformers.AutoImageProcessor.from_pretrained,
+        _holder(name, base, _PROCESSOR_FILES, "image processor"),
+        trust_remote_code=False,
+    )
+    model = load_pretrained(model_class, base or name)
+    if base:
+        model = _merge_adapter(model, name)
+    if model.config.model_type != "blip":
+        return TransformersDual(model, tokenizer, processor)
+    from pytest_vlprobust.models.blip import BlipRetrieval
+
+    return BlipRetrieval(model, tokenizer, processor).eval()
+
+
+def _checked_name(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise InputError(f"hf:{name} is a file. Give the folder that `save_pretrained` wrote: hf:{path.parent}.")
+    if not path.is_dir():
+        if path.is_absolute() or name.startswith(".") or len(path.parts) > 2:
+            raise InputError(f"there is no folder {path}.")
+        return name
+    if not _holds(path, ("config.json", "adapter_config.json")):
+        steps = sorted(path.glob("checkpoint-*"), key=lambda step: (len(step.name), step.name))
+        hint = f"Name one of its checkpoints, such as hf:{steps[-1]}." if steps else "Save it with `save_pretrained`."
+        raise InputError(f"{path} holds no transformers model: it has no config.json. {hint}")
+    return str(path)
+
+
+def _holds(folder: Path, files: tuple[str, ...]) -> bool:
+    return any((folder / file).is_file() for file in files)
+
+
+def _model_class(name: str) -> Any:
+    # Read as plain data, so that a repository's own code is refused by its type and never offered a chance to run.
+    config, _ = from_hub(transformers.PreTrainedConfig.get_config_dict, name)
+    kind = config.get("model_type")
+    if kind == "siglip2":
+        raise InputError(
+            f"{name} is a SigLIP 2 NaFlex model, whose input size varies with the image, and a gate needs one size. "
+            "Use a fixed-resolution SigLIP 2, or wrap it for py:MODULE:FACTORY."
+        )
+    if kind not in _CLASSES or "AutoModel" in config.get("auto_map", {}):
+        found = "a model that needs its own code, which is never run" if "auto_map" in config else f"of type {kind!r}"
+        raise InputError(
+            f"{name} is {found}. hf: loads CLIP, SigLIP and BLIP retrieval models. "
+            "Use open_clip:hf-hub:ID for an open_clip repository, or py:MODULE:FACTORY for any other model."
+        )
+    return getattr(transformers, _CLASSES[kind])
+
+
+def _holder(name: str, base: str | None, files: tuple[str, ...], part: str) -> str:
+    """Where the tokenizer or the image processor is. A Trainer checkpoint or an adapter often has neither."""
+    folder = Path(name)
+    if not folder.is_dir():
+        return name if base is None or from_hub(_hub_holds, name, files=files) else base
+    if _holds(folder, files):
+        return name
+    if folder.resolve().name.startswith("checkpoint-") and _holds(folder.resolve().parent, files):
+        return str(folder.resolve().parent)
+    if base:
+        return _holder(base, None, files, part)
+    raise InputError(
+        f"{name} has no {part}, and another model's would give other results. "
+        f"Save the one it was trained with: AutoProcessor.from_pretrained(BASE_MODEL).save_pretrained({name!r})."
+    )
+
+
+def _hub_holds(name: str, files: tuple[str, ...], local_files_only: bool) -> bool:
+    return any(transformers.utils.hub.has_file(name, file, local_files_only=local_files_only) for file in files)
+
+
+def _adapter_base(name: str) -> str | None:
+    """The model that a PEFT adapter was trained on, or None if this is no adapter."""
+    if from_hub(find_adapter_config_file, name) is None:
+        return None
+    if find_spec("peft") is None:
+        raise InputError(f"{name} is a PEFT adapter. Install pytest-vlprobust[peft] to load it.")
+    if _holds(Path(name), ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")):
+        raise InputError(f"{name} holds both a whole model and a PEFT adapter. Move out the one that is not meant.")
+    from peft import PeftConfig
+
+    base = from_hub(PeftConfig.from_pretrained, name).base_model_name_or_path
+    if not base:
+        raise InputError(f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
+    try:
+        return _checked_name(base)
+    except InputError as error:
+        raise InputError(f"the base model in {name}/adapter_config.json cannot be used: {error}") from error
+
+
+def _merge_adapter(model: Any, name: str) -> Any:
+    import peft
+
+    def merge(name: str, local_files_only: bool) -> Any:
+        config = peft.PeftConfig.from_pretrained(name, local_files_only=local_files_only)
+        tuned = peft.PeftModel(model, config)
+        # `PeftModel.from_pretrained` would drop this report, and with it any weight that found no place.
+        report = tuned.load_adapter(name, "default", torch_device="cpu", local_files_only=local_files_only)
+        check_keys(name, missing=report.missing_keys, unused=report.unexpected_keys)
+        return tuned.merge_and_unload(safe_merge=True).float().eval()
+
+    return from_hub(merge, name)

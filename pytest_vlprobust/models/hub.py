@@ -1,0 +1,103 @@
+"""Loading from the Hugging Face hub or a folder: quietly, and with one clear error when it cannot be done."""
+
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import huggingface_hub
+import torch
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.models.weights import check_keys
+
+T = TypeVar("T")
+
+_PROBE_SECONDS = 5
+
+
+def from_hub(loader: Callable[..., T], name: str, **options: Any) -> T:
+    """Call `loader(name, local_files_only=..., **options)`, where `name` is a hub repository or a folder."""
+    offline = not Path(name).is_dir() and not _answers(huggingface_hub.constants.ENDPOINT)
+    try:
+        with quiet(), torch.random.fork_rng(devices=[]):  # Building a model draws weights, then overwrites them.
+            return loader(name, local_files_only=offline, **options)
+    except InputError:
+        raise
+    except Exception as error:  # The libraries raise a dozen types, which vary by version.
+        if offline and isinstance(error, OSError):
+            raise InputError(_not_cached(name)) from error
+        raise InputError(f"cannot load {name}: {first_line(error)}") from error
+
+
+def load_pretrained(model_class: Any, name: str, unused: Collection[str] = ()) -> Any:
+    """A transformers model in float32 and eval mode, with every weight taken from the checkpoint.
+
+    `unused` lists the prefixes of weights that the checkpoint may hold and the model need not read.
+    """
+    model, report = from_hub(
+        model_class.from_pretrained,
+        name,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # So that they are reported by name, below.
+    )
+    check_keys(
+        name,
+        missing=report["missing_keys"],
+        unused=[key for key in report["unexpected_keys"] if not key.startswith(tuple(unused))],
+        misshapen=[key for key, *_ in report["mismatched_keys"]],
+    )
+    return model.eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    """A transformers tokenizer that has its vocabulary."""
+    from transformers import AutoTokenizer
+
+    tokenizer = from_hub(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+    # Without the files, transformers makes a tokenizer that reads every word as unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"cannot load {name}: its tokenizer files are missing. Save or download them with the model.")
+    return tokenizer
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message, whose later lines are advice for its own users."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide the libraries' warnings, logs and weight-loading bars. What matters in them is checked and raised."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    hook = set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **{**kwargs, "disable": True}))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        set_tqdm_hook(hook)
+        logging.disable(disabled)
+
+
+@cache
+def _answers(endpoint: str) -> bool:
+    """One short request, since the hub's client retries each file for half a minute when there is no network."""
+    try:
+        return bool(huggingface_hub.get_session().head(endpoint, timeout=_PROBE_SECONDS).status_code < 500)
+    except Exception:  # Offline mode, or any error of the HTTP library, which differs between hub versions.
+        return False
+
+
+def _not_cached(name: str) -> str:
+    return (
+        f"cannot load {name}: it is not a folder or in the Hugging Face cache, and the hub cannot be reached. "
+        "Check the network and HF_HUB_OFFLINE, or run `vlprobust prefetch` where there is one."
+    )

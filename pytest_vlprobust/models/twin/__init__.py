@@ -1,0 +1,22 @@
+"""Twins: faster copies of a model that attacks search with. They give input gradients only, and never score."""
+
+from pytest_vlprobust.models.twin.block import BlockStack, compile_blocks
+from pytest_vlprobust.models.twin.convert import block_stack
+from pytest_vlprobust.models.twin.copying import frozen_copy
+from pytest_vlprobust.models.twin.parts import PatchMatmul, ProbePool, TextTower
+from pytest_vlprobust.models.twin.precision import LowPrecision, autocast
+from pytest_vlprobust.models.twin.timm_models import timm_twin, timm_vit_twin
+
+__all__ = [
+    "BlockStack",
+    "LowPrecision",
+    "PatchMatmul",
+    "ProbePool",
+    "TextTower",
+    "autocast",
+    "block_stack",
+    "compile_blocks",
+    "frozen_copy",
+    "timm_twin",
+    "timm_vit_twin",
+]
