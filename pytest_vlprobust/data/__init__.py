@@ -1,12 +1,15 @@
 """Samples, and the readers that make them."""
 
 from collections.abc import Iterable
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from pytest_vlprobust import registry
+from pytest_vlprobust.data.checks import check
+from pytest_vlprobust.data.objects import read_objects
 from pytest_vlprobust.data.samples import Dataset, Hypothesis, Phrase, Sample
+from pytest_vlprobust.errors import InputError
 
 __all__ = ["Dataset", "Hypothesis", "Phrase", "Sample", "load_data"]
 
@@ -18,11 +21,15 @@ def load_data(
     images: str | PathLike[str] | None = None,
     split: str | None = None,
 ) -> Dataset:
-    """Read a data set: `sample`, an annotation file, a folder, `hf:ID[:SPLIT]`, or (image, captions) pairs."""
-    if isinstance(spec, Dataset):
-        return spec
-    if not isinstance(spec, str | PathLike):
-        return Dataset([Sample(str(index), image, tuple(captions)) for index, (image, captions) in enumerate(spec)])
-    folder = Path(images) if images else None
-    data: Dataset = registry.call("pytest_vlp_load_data", spec=str(spec), task=task, images=folder, split=split)
+    """Read a data set: `sample`, a file, a folder, `hf:ID`, or (image, captions) pairs. A spec may end in `:SPLIT`."""
+    folder = Path(images).expanduser() if images else None
+    if folder and not folder.is_dir():
+        raise InputError(f"there is no image folder at {folder}. Paths start from {Path.cwd()}.")
+    data: object = spec
+    if isinstance(spec, str | PathLike):
+        data = registry.call("pytest_vlp_load_data", spec=fspath(spec), task=task, images=folder, split=split)
+        split = None
+    if not isinstance(data, Dataset):
+        data = read_objects(data, folder, split)
+    check(data)
     return data

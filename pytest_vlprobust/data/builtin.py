@@ -1,28 +1,75 @@
 """The built-in readers, behind the same hook as anyone's."""
 
-import json
+import re
 from pathlib import Path
 
-from pytest_vlprobust.data.samples import Dataset, Hypothesis, Phrase, Sample
+from pytest_vlprobust.data import refcoco
+from pytest_vlprobust.data.annotation_files import annotation_rows
+from pytest_vlprobust.data.collector import Collector
+from pytest_vlprobust.data.folders import read_folder
+from pytest_vlprobust.data.hugging_face import read_hugging_face, read_parquet
+from pytest_vlprobust.data.samples import Dataset
+from pytest_vlprobust.data.shards import read_shards
 from pytest_vlprobust.errors import InputError
 
 SAMPLE_SET = Path(__file__).parent / "sample" / "labels.json"
+_NUMBER_RANGE = re.compile(r"(.*)\{(\d{1,6})\.\.(\d{1,6})\}(.*)")
+_HUB_SPEC = re.compile(r"hf:(?P<name>(?:[A-Za-z]:[\\/])?[^:]+)(?::(?P<config>[^:]+)(?=:))?(?::(?P<split>[^:]+))?")
 
 
-def pytest_vlp_load_data(spec: str, images: Path | None) -> Dataset:
-    path = SAMPLE_SET if spec == "sample" else Path(spec)
-    if not path.is_file():
-        raise InputError(f"there is no data at {spec!r}. Give `sample` or an annotation file.")
-    content = json.loads(path.read_bytes())
-    samples = [
-        Sample(
-            Path(row["image"]).stem,
-            (images or path.parent) / row["image"],
-            tuple(row.get("captions") or row["caption"]),
-            row.get("label"),
-            tuple(Hypothesis(**hypothesis) for hypothesis in row.get("hypotheses", ())),
-            tuple(Phrase(phrase["text"], tuple(phrase["box"])) for phrase in row.get("phrases", ())),
+def pytest_vlp_load_data(spec: str, task: str | None, images: Path | None, split: str | None) -> Dataset:
+    try:
+        if hub := _HUB_SPEC.fullmatch(spec):
+            collector = Collector(Path(hub["name"]), images, _one_split(hub["split"], split))
+            read_hugging_face(hub["name"], collector, hub["config"])
+            return collector.dataset(spec)
+        return _read_local(spec, task, images, split)
+    except OSError as error:
+        raise InputError(f"{spec} cannot be read: {error}") from error
+
+
+def _one_split(in_spec: str | None, given: str | None) -> str | None:
+    if in_spec and given and in_spec != given:
+        raise InputError(f"the data spec asks for the split {in_spec!r}, and split= for {given!r}. Give one.")
+    return in_spec or given
+
+
+def _read_local(spec: str, task: str | None, images: Path | None, split: str | None) -> Dataset:
+    location, paths = spec, _paths(spec)
+    if not paths:
+        location, _, split_in_spec = spec.rpartition(":")
+        paths, split = _paths(location), _one_split(split_in_spec, split) if location else None
+    if not paths:
+        raise InputError(
+            f"there is no data at {spec!r}. Give `sample`, an annotation file, a folder or hf:ID, "
+            f"each with an optional :SPLIT. Paths start from {Path.cwd()}."
         )
-        for row in (content["samples"] if isinstance(content, dict) else content)
-    ]
-    return Dataset(samples, name="sample" if spec == "sample" else path.name)
+    path = paths[0]
+    collector = Collector(path, images, split)
+    if path.is_dir() and len(paths) == 1:
+        read_folder(path, collector, task)
+    elif path.name.endswith((".tar", ".tar.gz", ".tgz")):
+        read_shards(paths, collector)
+    elif path.suffix == ".parquet":
+        read_parquet(paths, collector)
+    elif len(paths) > 1:
+        raise InputError(f"{spec!r} matches {len(paths)} paths. Only .tar and .parquet files can be read together.")
+    elif path.suffix in (".p", ".pkl"):
+        collector.add(path, refcoco.refs_rows(path, collector))
+    else:
+        collector.add(path, annotation_rows(path, collector))
+    name = Path(location).name or path.resolve().name
+    return collector.dataset(f"{name}:{split}" if split else name)
+
+
+def _paths(location: str) -> list[Path]:
+    """What is at a path, which may stand for several shards: `*.tar` or `{000..009}.tar`."""
+    if location == "sample":
+        return [SAMPLE_SET]
+    path = Path(location).expanduser()
+    if location and (path.is_file() or path.is_dir()):
+        return [path]
+    if (numbers := _NUMBER_RANGE.fullmatch(str(path))) and ":" not in numbers[4]:
+        start, first, last, end = numbers.groups()
+        return [Path(f"{start}{number:0{len(first)}}{end}") for number in range(int(first), int(last) + 1)]
+    return sorted(path.parent.glob(path.name)) if path.name.count("*") == 1 else []

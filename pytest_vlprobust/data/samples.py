@@ -1,18 +1,20 @@
 """The one sample type that every reader yields, and the set of them."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 from xxhash import xxh3_64_intdigest, xxh3_128
 
-from pytest_vlprobust.data.images import ImageSource, image_digest
+from pytest_vlprobust.data.images import ImageSource, as_source, image_digest
+from pytest_vlprobust.data.values import ENTAILMENT_LABELS as ENTAILMENT_LABELS
+from pytest_vlprobust.data.values import Box as Box
+from pytest_vlprobust.data.values import as_box, as_entailment_label, as_template, as_text, as_tuple, first_few
+from pytest_vlprobust.errors import InputError
 
-Box = tuple[float, float, float, float]
-"""x, y, width and height, in pixels of the upright original image."""
-
-ENTAILMENT_LABELS = ("contradiction", "neutral", "entailment")
 DEFAULT_TEMPLATES = ("a photo of a {}.",)
 
 
@@ -24,6 +26,13 @@ class Hypothesis(NamedTuple):
 class Phrase(NamedTuple):
     text: str
     box: Box
+
+
+def _pairs(values: object, what: str) -> tuple[Any, ...]:
+    pairs = as_tuple(values, what)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise InputError(f"{what} must be a list of Hypothesis(text, label) or Phrase(text, box).")
+    return pairs
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +51,26 @@ class Sample:
     """The boxes that grounding chooses from. With none, it uses a grid."""
     group: str | None = None
     """For retrieval: samples of one group are right answers for each other."""
+
+    def __post_init__(self) -> None:
+        try:
+            hypotheses, phrases = _pairs(self.hypotheses, "hypotheses"), _pairs(self.phrases, "phrases")
+            checked = {
+                "id": as_text(self.id),
+                "image": as_source(self.image),
+                "captions": tuple(map(as_text, as_tuple(self.captions, "captions"))),
+                "label": None if self.label is None else as_text(self.label),
+                "hypotheses": tuple(
+                    Hypothesis(as_text(text), as_entailment_label(label)) for text, label in hypotheses
+                ),
+                "phrases": tuple(Phrase(as_text(text), as_box(box)) for text, box in phrases),
+                "proposals": tuple(map(as_box, as_tuple(self.proposals, "proposals"))),
+                "group": None if self.group is None else str(self.group),
+            }
+        except InputError as error:
+            raise InputError(f"sample {self.id!r}: {error}") from None
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
 
     def texts(self, task: str) -> tuple[str, ...]:
         """The texts that an attack on `task` may change."""
@@ -64,6 +93,20 @@ class Dataset(Sequence[Sample]):
     templates: tuple[str, ...] = DEFAULT_TEMPLATES
     notes: tuple[str, ...] = ()
     """What the reader wants reported, such as rows that it left out and why."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "samples", list(self.samples))
+        object.__setattr__(self, "class_names", tuple(map(as_text, as_tuple(self.class_names, "class_names"))))
+        object.__setattr__(self, "templates", tuple(map(as_template, as_tuple(self.templates, "templates"))))
+        if not self.templates:
+            raise InputError(f"templates is empty. Give at least one, such as {DEFAULT_TEMPLATES[0]!r}.")
+        if not all(isinstance(sample, Sample) for sample in self):
+            raise InputError("a Dataset holds Sample objects. Give (image, captions) pairs to load_data.")
+        repeated = [repr(id_) for id_, count in Counter(sample.id for sample in self).items() if count > 1]
+        if repeated:
+            raise InputError(
+                f"sample ids must be unique, since seeds and baselines follow them. Repeated: {first_few(repeated)}."
+            )
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -89,16 +132,18 @@ class Dataset(Sequence[Sample]):
 
     @cached_property
     def _image_digests(self) -> list[str]:
-        return [image_digest(sample.image) for sample in self]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(image_digest, (sample.image for sample in self)))
 
     def fingerprint(self, task: str) -> str:
         """A digest of the images and of the labels that `task` reads, whatever their order, path or file format."""
-        labels = {
+        labels_by_task: dict[str, Callable[[Sample], object]] = {
             "retrieval": lambda sample: (sample.captions, sample.group),
             "classification": lambda sample: sample.label,
             "entailment": lambda sample: sample.hypotheses,
             "grounding": lambda sample: (sample.phrases, sample.proposals),
-        }[task]
+        }
+        labels = labels_by_task[task]
         rows = [(sample.id, image, labels(sample)) for sample, image in zip(self, self._image_digests, strict=True)]
-        shared = self.classes if task == "classification" else ()
+        shared = (self.classes, self.templates) if task == "classification" else ()
         return xxh3_128(ascii((sorted(map(ascii, rows)), shared)).encode()).hexdigest()

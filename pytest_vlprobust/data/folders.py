@@ -1,0 +1,89 @@
+"""A folder, recognised by what it holds."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_vlprobust.data import refcoco
+from pytest_vlprobust.data.annotation_files import annotation_rows
+from pytest_vlprobust.data.collector import Collector
+from pytest_vlprobust.data.hugging_face import SAVED_MARKERS, read_hugging_face
+from pytest_vlprobust.data.images import IMAGE_SUFFIXES
+from pytest_vlprobust.data.rows import Found, PlacedRow
+from pytest_vlprobust.data.shards import read_shards
+from pytest_vlprobust.data.text_files import read_text
+from pytest_vlprobust.data.values import first_few
+from pytest_vlprobust.errors import InputError
+
+_ANNOTATION_FILES = ("labels.json", "metadata.jsonl", "metadata.csv", "captions.txt")
+_SPLIT_NAMES = {"train", "test", "val", "valid", "validation", "dev"}
+
+
+def read_folder(folder: Path, collector: Collector, task: str | None) -> None:
+    subfolders = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
+    annotations = [folder / name for name in _ANNOTATION_FILES if (folder / name).is_file()]
+    if len(annotations) > 1:
+        raise InputError(f"{folder} holds {' and '.join(file.name for file in annotations)}. Give one as the data.")
+    if annotations:
+        collector.origin = annotations[0]
+        collector.add(annotations[0], annotation_rows(annotations[0], collector))
+    elif refs := refcoco.only_refs_file(folder):
+        collector.add(refs, refcoco.refs_rows(refs, collector))
+    elif any((folder / name).is_file() for name in SAVED_MARKERS):
+        read_hugging_face(str(folder), collector)
+    elif not collector.split_is_chosen and _are_splits(subfolders, collector.split):
+        read_folder(folder / collector.choose_split(subfolders), collector, task)
+    else:
+        _read_files(folder, subfolders, collector, task)
+
+
+def _are_splits(subfolders: list[str], split: str | None) -> bool:
+    # "train" alone may be a class, beside "bus" and "car".
+    known = _SPLIT_NAMES.intersection(subfolders)
+    return split in subfolders or len(known) > 1 or len(known) == len(subfolders) == 1
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, subfolders, names in os.walk(folder, onerror=fail, followlinks=True):
+        subfolders[:] = filter(_is_visible, subfolders)
+        yield from (Path(parent, name) for name in names if _is_visible(name))
+
+
+def _read_files(folder: Path, subfolders: list[str], collector: Collector, task: str | None) -> None:
+    files = sorted(_walk(folder))
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
+    caption_files = {image: text for image in images if (text := texts.get(image.with_suffix("")))}
+    if shards := [file for file in files if file.suffix == ".tar"]:
+        if not caption_files and len(shards) >= len(images):
+            return read_shards(shards, collector)
+    elif not caption_files and any(file.suffix == ".parquet" for file in files):
+        return read_hugging_face(str(folder), collector)
+    classes = {image.relative_to(folder).parts[0] for image in images}.intersection(subfolders)
+    has_classes = len(classes) > 1 and (not caption_files or task == "classification")
+    if not images or not (caption_files or has_classes):
+        others = [str(file.relative_to(folder)) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
+        raise InputError(
+            f"{folder} holds no data set. Expected one of {', '.join(_ANNOTATION_FILES)}, a .txt beside each image, "
+            f"a folder of images for each class, or .tar or .parquet files. It has {len(images):,} images"
+            + (f", and {first_few(others)}: if one is an annotation file, give it as the data." if others else ".")
+        )
+    if has_classes:
+        collector.class_names = [name for name in subfolders if name in classes or not any(_walk(folder / name))]
+    for file in sorted({*files} - {*images, *caption_files.values()}):
+        collector.note("Left out files that are neither an image nor an image's .txt", str(file.relative_to(folder)))
+    return collector.add(folder, (_row(image, folder, caption_files.get(image), has_classes) for image in images))
+
+
+def _row(image: Path, folder: Path, caption_file: Path | None, has_classes: bool) -> PlacedRow:
+    relative = image.relative_to(folder)
+    label = relative.parts[0] if has_classes and len(relative.parts) > 1 else None
+    found = Found(image.absolute(), relative.as_posix(), relative)
+    return str(relative), {"image": found, "txt": read_text(caption_file) if caption_file else "", "label": label}

@@ -1,0 +1,115 @@
+"""Hugging Face data sets and Parquet files, through `datasets`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from pytest_vlprobust.data.collector import Collector
+from pytest_vlprobust.data.columns import Columns, recognise
+from pytest_vlprobust.data.images import StoredImage
+from pytest_vlprobust.data.rows import NO_AGREED_LABEL, Found, PlacedRow
+from pytest_vlprobust.data.text_files import refuse_lfs_pointer
+from pytest_vlprobust.errors import InputError
+
+SAVED_MARKERS = ("dataset_dict.json", "state.json")
+"""One of these is in a folder that `save_to_disk` wrote."""
+
+
+@dataclass(frozen=True, slots=True)
+class TableCell(StoredImage):
+    """An image in a memory-mapped table, which is pickled as its path."""
+
+    table: Any = field(repr=False)
+    column: str
+    index: int
+    origin: str
+
+    def __str__(self) -> str:
+        return f"in row {self.index + 1} of {self.origin}"
+
+    def fetch(self) -> bytes:
+        content: bytes = self.table[self.index][self.column]["bytes"]
+        return content
+
+
+@contextmanager
+def _datasets(origin: object) -> Iterator[Any]:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"reading {origin} needs `datasets`. Run: pip install 'pytest-vlprobust[datasets]'") from None
+    try:
+        yield datasets
+    except InputError:
+        raise
+    except Exception as error:  # The Hub, Arrow and `datasets` share no base class.
+        raise InputError(f"{origin} cannot be loaded: {error.__cause__ or error}") from error
+
+
+def read_parquet(files: Sequence[Path], collector: Collector) -> None:
+    for file in files:
+        refuse_lfs_pointer(file)
+    with _datasets(collector.origin) as datasets:
+        table = datasets.Dataset.from_parquet([str(file.absolute()) for file in files])
+    read_table(table, collector)
+
+
+def read_hugging_face(name: str, collector: Collector, config: str | None = None) -> None:
+    """Read a data set on the Hub or in a folder."""
+    with _datasets(name) as datasets:
+        if any(Path(name, marker).is_file() for marker in SAVED_MARKERS):
+            table = datasets.load_from_disk(str(Path(name).absolute()))
+        else:
+            # `split=` alone would still download every split.
+            builder = datasets.load_dataset_builder(name, config)
+            files = builder.config.data_files
+            split = _choose(list(files), collector)
+            table = datasets.load_dataset(
+                name, config, split=split, data_files={split: list(files[split])}, verification_mode="no_checks"
+            )
+    read_table(table, collector)
+
+
+def _choose(splits: list[str], collector: Collector) -> str:
+    # A set stored as one split may name the real ones in a column.
+    if len(splits) == 1 and collector.split != splits[0]:
+        return str(splits[0])
+    return collector.choose_split(map(str, splits))
+
+
+def read_table(table: Any, collector: Collector) -> None:
+    """Read a `datasets.Dataset` or `DatasetDict`."""
+    if isinstance(table, dict):
+        table = table[_choose(list(table), collector)]
+    with _datasets(collector.origin) as datasets:
+        columns = recognise(tuple(table.column_names))
+        if not columns.image:
+            raise InputError(f"{collector.origin} has no 'image' column. Its columns are {table.column_names}.")
+        table = table.with_format(None).select_columns([*columns.read, *columns.passed_over])
+        if columns.split and collector.split_is_chosen and len(table.unique(columns.split)) == 1:
+            table = table.remove_columns(columns.split)  # The split "validation" may call its rows "val".
+        if "string" not in getattr(table.features[columns.image], "dtype", ""):
+            table = table.cast_column(columns.image, datasets.Image(decode=False))
+        collector.add(collector.origin, _rows(table, columns, collector))
+
+
+def _rows(table: Any, columns: Columns, collector: Collector) -> Iterator[PlacedRow]:
+    assert columns.image
+    class_names = getattr(table.features.get(columns.label), "names", ())
+    if not columns.is_entailment:
+        collector.class_names = class_names
+    images = table.select_columns(columns.image)
+    for index, row in enumerate(table):
+        if class_names and (number := row[columns.label]) is not None:
+            unlabelled = NO_AGREED_LABEL if columns.is_entailment else None
+            row[columns.label] = class_names[number] if number >= 0 else unlabelled
+        if isinstance(image := row[columns.image], dict):
+            row[columns.image] = image["path"]
+            if image["bytes"] is not None:
+                cell = TableCell(images, columns.image, index, str(collector.origin))
+                row[columns.image] = Found(cell, image["path"], xxh3_128_hexdigest(image["bytes"]))
+        yield f"row {index + 1}", row

@@ -1,0 +1,86 @@
+"""Data given in Python: (image, captions) pairs, rows, samples, or a table from `datasets`."""
+
+import reprlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pytest_vlprobust.data.collector import Collector
+from pytest_vlprobust.data.hugging_face import read_table
+from pytest_vlprobust.data.images import StoredImage, as_source, image_digest, open_image
+from pytest_vlprobust.data.rows import Found, PlacedRow
+from pytest_vlprobust.data.samples import Dataset, Sample
+from pytest_vlprobust.errors import InputError
+
+_NAME = "data"
+_ONE_FETCH_AT_A_TIME = Lock()  # The user's class may share a file handle.
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceItem(StoredImage):
+    """An image that a torch-style data set decodes on request, so that not all are kept in memory."""
+
+    sequence: Any = field(repr=False, compare=False)
+    index: int
+    digest: str
+
+    def __str__(self) -> str:
+        return f"in item {self.index}"
+
+    def fetch(self) -> Image.Image:
+        with _ONE_FETCH_AT_A_TIME:
+            image = open_image(as_source(self.sequence[self.index][0]))
+        if image_digest(image) != self.digest:
+            raise InputError("it differs each time that it is read. Take random transforms out of the data set.")
+        return image
+
+
+def read_objects(items: Any, images: Path | None, split: str | None) -> Dataset:
+    collector = Collector(Path(_NAME), images or Path.cwd(), split)
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(items, datasets.Dataset | datasets.DatasetDict):
+        read_table(items, collector)
+    elif not isinstance(items, list | tuple | dict) and hasattr(items, "__getitem__") and hasattr(items, "__len__"):
+        indices = range(len(items))
+        if indices and isinstance(items[0], Sample):
+            return read_objects([items[index] for index in indices], images, split)
+        collector.add(_NAME, _rows((items[index] for index in indices), sequence=items))
+    elif isinstance(items, Iterable):
+        items = list(items.items() if isinstance(items, dict) else items)
+        if not split and all(isinstance(item, Sample) for item in items):
+            return Dataset(items)
+        collector.add(_NAME, _rows(items))
+    else:
+        raise InputError(f"data must be a spec, a path or a sequence of (image, captions), not {reprlib.repr(items)}.")
+    return collector.dataset(_NAME)
+
+
+def _rows(items: Iterable[Any], sequence: Any = None) -> Iterator[PlacedRow]:
+    for index, item in enumerate(items):
+        try:
+            if isinstance(item, dict) and "image" in item:
+                row = {**item, "image": _image(item["image"])}
+            elif isinstance(item, tuple | list) and len(item) == 2:
+                captions = item[1].tolist() if isinstance(item[1], np.ndarray) else item[1]
+                row = {"image": _image(item[0], sequence, index), "captions": captions}
+            else:
+                raise InputError(f"expected (image, captions), but found {reprlib.repr(item)}.")
+        except InputError as error:
+            raise InputError(f"{_NAME}, item {index}: {error}") from None
+        yield f"item {index}", row
+
+
+def _image(image: Any, sequence: Any = None, index: int = 0) -> str | Found:
+    if isinstance(image, str | PathLike):
+        return str(fspath(image))
+    source = as_source(image)
+    digest = image_digest(source)
+    name = getattr(image, "filename", None)
+    return Found(source if sequence is None else SequenceItem(sequence, index, digest), str(name or "") or None, digest)

@@ -1,0 +1,133 @@
+"""What one row says about its image. Every format is turned into rows, so this is the one place that reads labels."""
+
+import posixpath
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pytest_vlprobust.data.columns import Columns, plain, recognise
+from pytest_vlprobust.data.images import ImageSource
+from pytest_vlprobust.data.samples import Hypothesis, Phrase
+from pytest_vlprobust.data.values import Box, as_box, as_entailment_label, as_text, as_tuple
+from pytest_vlprobust.errors import InputError
+
+Row = Mapping[str, Any]
+PlacedRow = tuple[str, Any]
+"""Where a row is, such as "line 7", and the row."""
+
+NO_AGREED_LABEL = "-"
+_NOT_PART_OF_THE_NAME = {
+    "captionid": re.compile(r"#\d+$"),  # SNLI adds the number of the caption.
+    "imgid": re.compile(r"(?<=_\d{12})_\d+$"),  # MiniGPT's RefCOCO adds the number of the object.
+}
+
+
+class Found(NamedTuple):
+    """An image that its reader has already found. Rows with one key show the same image."""
+
+    source: ImageSource
+    name: str | None
+    key: object
+
+
+def image_name(row: Row, columns: Columns) -> str:
+    """The path that the row gives, with forward slashes."""
+    value = row[columns.image] if columns.image else None
+    name = as_text(str(value) if isinstance(value, int) else value or "").strip().replace("\\", "/")
+    if not name:
+        raise InputError(f"the row names no image. It needs an 'image' or 'file_name', and has {list(row)}.")
+    if "://" in name:
+        raise InputError(f"image {name!r} is an address. Download the images, and give their paths.")
+    if extra := _NOT_PART_OF_THE_NAME.get(plain(columns.image)):
+        name = extra.sub("", name)
+    if columns.folder and row[columns.folder]:
+        path = as_text(row[columns.folder]).replace("\\", "/")
+        name = path if path.endswith(name) else f"{path}/{name}"
+    name = posixpath.normpath(name)
+    return name if "." in name.rpartition("/")[2] else f"{name}.jpg"  # Flickr30K's ids stand for JPEG files.
+
+
+@dataclass(slots=True)
+class Labels:
+    """All that the rows so far have said about one image."""
+
+    captions: list[str] = field(default_factory=list)
+    hypotheses: list[Hypothesis] = field(default_factory=list)
+    phrases: list[Phrase] = field(default_factory=list)
+    proposals: dict[Box, None] = field(default_factory=dict)
+    label: str | None = None
+    group: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.captions or self.hypotheses or self.phrases or self.label)
+
+    def add(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+        if columns.is_entailment:
+            self._add_hypothesis(row, columns, note)
+        elif columns.box:
+            self._add_phrase(row, columns, note)
+        else:
+            self.captions += _texts(row, columns, note)
+        if columns.label and not columns.is_entailment:
+            self.label = _only(self.label, row[columns.label], "label")
+        if columns.group:
+            self.group = _only(self.group, row[columns.group], "group")
+        if columns.hypotheses:
+            for inner in _inner_rows(row[columns.hypotheses], "hypotheses"):
+                self._add_hypothesis(inner, recognise(tuple(inner)), note)
+        if columns.phrases:
+            for inner in _inner_rows(row[columns.phrases], "phrases"):
+                self._add_phrase(inner, recognise(tuple(inner)), note)
+        if columns.proposals:
+            self.proposals |= dict.fromkeys(map(as_box, as_tuple(row[columns.proposals] or (), "proposals")))
+
+    def _add_hypothesis(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+        if not columns.label or not columns.texts:
+            raise InputError(f"a hypothesis needs a text and a 'label', and this one has {list(row)}.")
+        label = str(row[columns.label]).strip().casefold()
+        if label == NO_AGREED_LABEL:
+            note("Left out hypotheses with no agreed label ('-')")
+            return
+        label = as_entailment_label(label)
+        self.hypotheses += [Hypothesis(text, label) for text in _texts(row, columns, note)]
+
+    def _add_phrase(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+        if not columns.box or not columns.texts:
+            raise InputError(f"a phrase needs a 'text' and a 'box', and this one has {list(row)}.")
+        box = as_box(row[columns.box])
+        self.phrases += [Phrase(text, box) for text in _texts(row, columns, note)]
+
+
+def _inner_rows(value: object, what: str) -> tuple[Row, ...]:
+    rows = as_tuple(value or (), what)
+    if not all(isinstance(row, dict) for row in rows):
+        raise InputError(f'{what} must be a list of objects, each with a "text".')
+    return rows
+
+
+def _only(known: str | None, value: object, what: str) -> str | None:
+    new = "" if value is None else as_text(str(value) if isinstance(value, int | float) else value).strip()
+    if known and new and new != known:
+        raise InputError(f"this image has the {what} {new!r} here, and {known!r} in an earlier row. Keep one.")
+    return known or new or None
+
+
+def _texts(row: Row, columns: Columns, note: Callable[[str], None]) -> list[str]:
+    texts = []
+    for key in columns.texts:
+        value = row[key]
+        if key == "txt" and isinstance(value, str):  # The content of a .txt file, with a caption on each line.
+            value = [line for line in value.split("\n") if line.strip()]
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, dict):  # Karpathy's sentences hold the text beside its tokens.
+                inner = recognise(tuple(item))
+                if not inner.texts:
+                    raise InputError(f"a caption needs a 'raw' or a 'text', and this one has {list(item)}.")
+                texts += _texts(item, inner, note)
+            # Formats differ in the white space that they can hold, and must give the same text.
+            elif item is not None and (text := " ".join(as_text(item).split())):
+                texts.append(text)
+            else:
+                note("Left out blank texts")
+    return texts

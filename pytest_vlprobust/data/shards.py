@@ -1,0 +1,106 @@
+"""WebDataset shards: tar files in which the members that share a key are one row."""
+
+import posixpath
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_vlprobust.data.collector import Collector
+from pytest_vlprobust.data.columns import recognise
+from pytest_vlprobust.data.images import IMAGE_SUFFIXES, StoredImage, image_digest
+from pytest_vlprobust.data.rows import Found, PlacedRow
+from pytest_vlprobust.data.text_files import (
+    check_size,
+    decode,
+    numbered_lines,
+    parse_json,
+    read_text,
+    refuse_lfs_pointer,
+)
+from pytest_vlprobust.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class TarMember(StoredImage):
+    shard: Path
+    name: str
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.shard}"
+
+    def fetch(self) -> bytes:
+        with self.shard.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+    def text(self) -> str:
+        check_size(self, self.size)
+        return decode(self.fetch(), self)
+
+
+def read_shards(shards: Sequence[Path], collector: Collector) -> None:
+    # CLIP_benchmark keeps the names of the numbered classes above the split's folder.
+    folder = shards[0].absolute().parent
+    for names_file in (folder.parent / "classnames.txt", folder / "classnames.txt"):
+        if names_file.is_file():
+            collector.class_names = [line.strip() for _, line in numbered_lines(read_text(names_file))]
+    for shard in shards:
+        collector.add(shard, _rows(shard.absolute(), collector))
+
+
+def _members(shard: Path) -> list[TarMember]:
+    refuse_lfs_pointer(shard)
+    try:
+        with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            entries = [entry for entry in archive if not entry.isdir()]
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut for the end.
+                raise tarfile.ReadError("it stops before its end marker")
+    except tarfile.TarError as error:
+        raise InputError(f"{shard} is not a whole, uncompressed tar file: {error}. Restore or decompress it.") from None
+    if links := [entry.name for entry in entries if not entry.isfile() or entry.issparse()]:
+        raise InputError(f"{shard}: {links[0]} is not a plain file. Pack it with `tar -h --hard-dereference`.")
+    return [TarMember(shard, posixpath.normpath(entry.name), entry.offset_data, entry.size) for entry in entries]
+
+
+def _rows(shard: Path, collector: Collector) -> Iterator[PlacedRow]:
+    by_key: defaultdict[str, dict[str, TarMember]] = defaultdict(dict)
+    for member in _members(shard):
+        folder, name = posixpath.split(member.name)
+        stem, _, extension = name.partition(".")
+        if not stem:  # Hidden files, such as those that macOS adds.
+            continue
+        if by_key[posixpath.join(folder, stem)].setdefault(extension.lower(), member) is not member:
+            raise InputError(f"{shard} holds {member.name} twice. Give each row its own key.")
+    for key, members in by_key.items():
+        images = [member for extension, member in members.items() if f".{extension}" in IMAGE_SUFFIXES]
+        if len(images) == 1:
+            image = Found(images[0], images[0].name, image_digest(images[0]))
+            yield key, {**_labels(members, collector.class_names), "image": image}
+        elif images or members.keys() & {"txt", "json", "cls"}:
+            raise InputError(f"{shard}, {key}: a row needs one image, and this one has {', '.join(members)}.")
+        else:
+            collector.note("Left out members that are neither an image nor its labels", key)
+
+
+def _labels(members: dict[str, TarMember], class_names: Sequence[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    if member := members.get("json"):
+        row = parse_json(member.text(), member)
+        if not isinstance(row, dict):
+            raise InputError(f'{member}: expected an object such as {{"caption": "A dog."}}.')
+    if member := members.get("txt"):
+        for key in recognise(tuple(row)).texts:  # img2dataset writes the caption to both.
+            del row[key]
+        row["txt"] = member.text()
+    if member := members.get("cls"):
+        number = member.text().strip()
+        if not number.isdecimal() or int(number) >= len(class_names):
+            raise InputError(f"{member}: class {number!r} has no name. List one on each line of classnames.txt.")
+        row["label"] = class_names[int(number)]
+    return row
