@@ -82,13 +82,11 @@ def run_layers(
     return states
 
 
-def run_layer_with_attention(
-    layer: Any, states: Tensor, mask: Tensor, image_tokens: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """One fusion layer's output, and the T x heads x L x N cross-attention weights, in `dtype`, that it came from."""
+def run_layer_with_attention(layer: Any, states: Tensor, mask: Tensor, image_tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """One fusion layer's output, and the T x heads x L x N cross-attention weights that it was computed from."""
     states = _attend_to_text(layer, states, states, mask)
     queries, keys, values = _project_for_image(layer, states, image_tokens)
-    by_image = (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1, dtype=dtype)
+    by_image = (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1, dtype=torch.float32)
     weights = by_image.unflatten(2, (-1, states.shape[1])).transpose(1, 2).flatten(0, 1)
     # Grouped by image again, so that the output depends on the very tensor that is returned.
     by_image = weights.unflatten(0, (len(image_tokens), -1)).transpose(1, 2).flatten(2, 3)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from copy import copy, deepcopy
+from copy import copy
 from typing import Any, Self
 
 import torch
@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from pytest_vlprobust.errors import UnsupportedTaskError
+from pytest_vlprobust.models import twin
 from pytest_vlprobust.models.albef.bert import run_layers
+from pytest_vlprobust.models.twin.precision import run_in
 
 
 class FusedBert(nn.Module, ABC):
-    """The towers may run in a lower precision. What goes in and comes out is float32, as are the heads."""
+    """A twin's towers run in a lower precision. What goes in and comes out is float32, as are the heads."""
 
     text_encoder: Any
     visual_encoder: Any
@@ -25,11 +27,14 @@ class FusedBert(nn.Module, ABC):
     def __init__(self, mean: Sequence[float], std: Sequence[float], text_depth: int, first_fusion_layer: int) -> None:
         super().__init__()
         for name, values in (("pixel_mean", mean), ("pixel_std", std)):
-            self.register_buffer(name, torch.tensor(values, device="cpu").float().view(3, 1, 1), persistent=False)
+            channels = torch.as_tensor(values, dtype=torch.float32, device="cpu").expand(3)
+            self.register_buffer(name, channels.reshape(3, 1, 1).clone(), persistent=False)
         self.text_depth = text_depth
         self.first_fusion_layer = first_fusion_layer
         self.task = "retrieval"
         self.padded = False
+        self.search_text: nn.Module | None = None
+        """On a twin: `text_encoder` in the lower precision."""
 
     @abstractmethod
     def tokenize(self, texts: list[str]) -> tuple[Tensor, Tensor]:
@@ -40,11 +45,11 @@ class FusedBert(nn.Module, ABC):
         """The image tower's tokens."""
 
     @abstractmethod
-    def _visual_twin(self, dtype: torch.dtype) -> nn.Module:
-        """What takes the place of `visual_encoder` in the twin."""
+    def _speed_up_vision(self, dtype: torch.dtype) -> None:
+        """On a frozen copy: make `visual_encoder` the twin's."""
 
     def image_tokens(self, pixels: Tensor) -> Tensor:
-        return self._full_precision(self._see((pixels - self.pixel_mean) / self.pixel_std))
+        return self._see((pixels - self.pixel_mean) / self.pixel_std).float()
 
     def text_tokens(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         return self._read(texts, self.first_fusion_layer)
@@ -77,35 +82,44 @@ class FusedBert(nn.Module, ABC):
         return view
 
     def for_search(self, dtype: torch.dtype) -> Self:
-        twin = copy(self)
-        twin._modules = dict(self._modules)
-        twin.visual_encoder = self._visual_twin(dtype)
-        twin.text_encoder = deepcopy(self.text_encoder).to(dtype).requires_grad_(False)
-        return twin
+        fast = twin.frozen_copy(self)
+        fast._speed_up_vision(dtype)
+        fast.search_text = twin.frozen_copy(self.text_encoder).to(dtype)
+        return fast.eval()
 
-    @property
-    def _layers(self) -> list[nn.Module]:
-        return list(self.text_encoder.encoder.layer)
+    def compile_blocks(self) -> None:
+        """On a twin: compile the image blocks, which pays off in long GPU runs."""
+        twin.compile_blocks(self)
+
+    def _bert(self, inner_gradients: bool = False) -> tuple[Any, torch.dtype]:
+        """The BERT to run, and its precision.
+
+        Small gradients round to zero in float16. Those of the image tokens are scaled to prevent it. Any others cannot
+        be, so a pass that needs `inner_gradients` stays in float32.
+        """
+        if self.search_text is not None:
+            dtype = next(self.search_text.parameters()).dtype
+            if not (inner_gradients and dtype == torch.float16):
+                return self.search_text, dtype
+        return self.text_encoder, next(self.text_encoder.parameters()).dtype
 
     def _read(self, texts: list[str], depth: int, pooled: bool = False) -> tuple[Tensor, Tensor]:
-        device = next(self.text_encoder.parameters()).device
-        ids, mask = (tensor.to(device) for tensor in self.tokenize(texts))
-        states = run_layers(self._layers[:depth], self.text_encoder.embeddings(ids), mask, pooled=pooled)
-        return self._full_precision(states), mask
+        bert, _ = self._bert()
+        ids, mask = (tensor.to(next(bert.parameters()).device) for tensor in self.tokenize(texts))
+        return run_layers(list(bert.encoder.layer)[:depth], bert.embeddings(ids), mask, pooled=pooled).float(), mask
 
     def _fuse(self, image_tokens: Tensor, states: Tensor, mask: Tensor, pooled: bool) -> Tensor:
-        image_tokens, states = self._tower_precision(image_tokens), self._tower_precision(states)
-        layers = self._layers[self.first_fusion_layer :]
-        return self._full_precision(run_layers(layers, states, mask, image_tokens, pooled=pooled))
+        bert, dtype = self._bert(inner_gradients=states.requires_grad)
+
+        def fused_by_image(image_tokens: Tensor) -> Tensor:
+            layers = list(bert.encoder.layer)[self.first_fusion_layer :]
+            fused = run_layers(layers, states.to(dtype), mask, image_tokens.to(dtype), pooled=pooled)
+            return fused.unflatten(0, (len(image_tokens), -1))
+
+        return run_in(dtype, fused_by_image, image_tokens).flatten(0, 1)
 
     def _head(self, name: str, features: Tensor) -> Tensor:
         if not hasattr(self, name):
             raise UnsupportedTaskError(f"this checkpoint has no {name}. It can do: {', '.join(self.tasks)}.")
         output: Tensor = getattr(self, name)(features)
         return output
-
-    def _tower_precision(self, tokens: Tensor) -> Tensor:
-        return tokens.to(next(self.text_encoder.parameters()).dtype)
-
-    def _full_precision(self, tokens: Tensor) -> Tensor:
-        return tokens.to(self.pixel_mean.dtype)

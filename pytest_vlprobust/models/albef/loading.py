@@ -38,7 +38,7 @@ def load_albef(spec: str, task: str = "retrieval") -> Albef:
 
 
 def random_albef(vocab_file: Path, config: AlbefConfig | None = None, seed: int = 0) -> Albef:
-    """An untrained model with every head, for timing or as the start of training. Full size unless `config` is given."""
+    """An untrained model with every head, to time or to train. Full size unless `config` is given."""
     config = config or AlbefConfig()
     with torch.device("meta"):
         model = Albef(config, CaptionTokenizer(vocab_file, config))

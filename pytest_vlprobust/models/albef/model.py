@@ -12,6 +12,7 @@ from pytest_vlprobust.models.albef.bert import build_bert, run_layer_with_attent
 from pytest_vlprobust.models.albef.config import AlbefConfig
 from pytest_vlprobust.models.albef.fused import FusedBert
 from pytest_vlprobust.models.albef.text import CaptionTokenizer
+from pytest_vlprobust.models.twin import timm_vit_twin
 
 MATCHING_HEADS = ("vision_proj", "text_proj", "itm_head")
 ENTAILMENT_HEAD = "cls_head"
@@ -68,17 +69,16 @@ class Albef(FusedBert):
         return self._head(ENTAILMENT_HEAD, pooled)
 
     def fuse_with_attention(self, image_tokens: Tensor, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        image_tokens, states = self._tower_precision(image_tokens), self._tower_precision(states)
-        layers, watched = self._layers, self.config.gradcam_layer
+        bert, dtype = self._bert(inner_gradients=True)
+        image_tokens, states = image_tokens.to(dtype), states.to(dtype)
+        layers, watched = list(bert.encoder.layer), self.config.gradcam_layer
         states = run_layers(layers[self.first_fusion_layer : watched], states, mask, image_tokens)
-        states, weights = run_layer_with_attention(layers[watched], states, mask, image_tokens, self.pixel_mean.dtype)
-        return self._full_precision(run_layers(layers[watched + 1 :], states, mask, image_tokens)), weights
+        states, weights = run_layer_with_attention(layers[watched], states, mask, image_tokens)
+        return run_layers(layers[watched + 1 :], states, mask, image_tokens).float(), weights
 
     def _see(self, normalized: Tensor) -> Tensor:
         tokens: Tensor = self.visual_encoder.forward_features(normalized)
         return tokens
 
-    def _visual_twin(self, dtype: torch.dtype) -> nn.Module:
-        from pytest_vlprobust.models.twin import timm_vit_twin
-
-        return timm_vit_twin(self.visual_encoder, dtype)
+    def _speed_up_vision(self, dtype: torch.dtype) -> None:
+        self.visual_encoder = timm_vit_twin(self.visual_encoder, dtype)
