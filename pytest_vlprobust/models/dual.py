@@ -45,7 +45,7 @@ class DualAdapter(nn.Module):
         copy = twin.frozen_copy(self)
         copy.search_dtype = dtype
         copy._speed_up(dtype)
-        return copy
+        return copy.eval()
 
     def compile_blocks(self) -> None:
         """On a twin: compile the image blocks, which pays off in long GPU runs."""

@@ -123,7 +123,9 @@ def _merge_adapter(model: Any, name: str) -> Any:
         tuned = peft.PeftModel(model, config)
         # `PeftModel.from_pretrained` would drop this report, and with it any weight that found no place.
         report = tuned.load_adapter(name, "default", torch_device="cpu", local_files_only=local_files_only)
-        check_keys(name, missing=report.missing_keys, unused=report.unexpected_keys)
+        # With bias="all", PEFT saves the bias of each of `modules_to_save` twice, and reads the other copy.
+        unused = [key for key in report.unexpected_keys if not key.endswith(".modules_to_save.bias")]
+        check_keys(name, missing=report.missing_keys, unused=unused)
         return tuned.merge_and_unload(safe_merge=True).float().eval()
 
     return from_hub(merge, name)

@@ -1,6 +1,5 @@
 """CLIP and SigLIP models of the transformers library."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +22,11 @@ class TransformersDual(DualAdapter):
         self._interpolates = self.image_size != model.config.vision_config.image_size
         # SigLIP reads its last position, so its texts are always padded to the full length.
         length = model.config.text_config.max_position_embeddings
-        self._encode = partial(tokenizer, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        self._encode = _PaddingTokenizer(tokenizer, length)
         self._ids: Tokenize | None = None
         # A mask makes no difference to a causal tower, and the released SigLIP tokenizers give none.
         if (self._causal and tokenizer.padding_side == "right") or "attention_mask" not in tokenizer.model_input_names:
-            library = partial(_input_ids, self._encode)
-            self._ids = memoised(library) if keeps_words_apart(tokenizer) else library
+            self._ids = memoised(self._encode.ids) if keeps_words_apart(tokenizer) else self._encode.ids
         self.eval()
 
     def preprocess(self, image: Image.Image) -> Tensor:
@@ -77,9 +75,25 @@ class TransformersDual(DualAdapter):
             )
 
 
-def _input_ids(encode: Any, texts: list[str]) -> Tensor:
-    ids: Tensor = encode(texts)["input_ids"]
-    return ids
+class _PaddingTokenizer:
+    def __init__(self, tokenizer: Any, length: int) -> None:
+        self.tokenizer, self.length = tokenizer, length
+
+    def __call__(self, texts: list[str]) -> Any:
+        return self.tokenizer(texts, padding="max_length", max_length=self.length, truncation=True, return_tensors="pt")
+
+    def ids(self, texts: list[str]) -> Tensor:
+        ids: Tensor = self(texts)["input_ids"]
+        return ids
+
+    # SigLIP's tokenizer would pickle the path of its vocabulary, which another machine may not have.
+    def __getstate__(self) -> tuple[type, dict[str, Any], int]:
+        return type(self.tokenizer), vars(self.tokenizer), self.length
+
+    def __setstate__(self, state: tuple[type, dict[str, Any], int]) -> None:
+        kind, attributes, self.length = state
+        self.tokenizer = object.__new__(kind)
+        vars(self.tokenizer).update(attributes)
 
 
 def _resized(processor: Any, image: Image.Image) -> Tensor:

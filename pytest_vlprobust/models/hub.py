@@ -3,13 +3,15 @@
 import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
 import torch
+from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.weights import check_keys
@@ -22,15 +24,29 @@ _PROBE_SECONDS = 5
 def from_hub(loader: Callable[..., T], name: str, **options: Any) -> T:
     """Call `loader(name, local_files_only=..., **options)`, where `name` is a hub repository or a folder."""
     offline = not Path(name).is_dir() and not _answers(huggingface_hub.constants.ENDPOINT)
+    with loading(name):
+        try:
+            return loader(name, local_files_only=offline, **options)
+        except RepositoryNotFoundError as error:
+            raise InputError(
+                f"cannot load {name}: the hub has no such repository, or it needs a token (`hf auth login`)."
+            ) from error
+        except OSError as error:
+            if offline:
+                raise InputError(_not_cached(name)) from error
+            raise
+
+
+@contextmanager
+def loading(source: object) -> Iterator[None]:
+    """While a library loads `source`: it is quiet, any error is an `InputError`, and the global generator is kept."""
     try:
         with quiet(), torch.random.fork_rng(devices=[]):  # Building a model draws weights, then overwrites them.
-            return loader(name, local_files_only=offline, **options)
+            yield
     except InputError:
         raise
     except Exception as error:  # The libraries raise a dozen types, which vary by version.
-        if offline and isinstance(error, OSError):
-            raise InputError(_not_cached(name)) from error
-        raise InputError(f"cannot load {name}: {first_line(error)}") from error
+        raise InputError(f"cannot load {source}: {first_line(error)}") from error
 
 
 def load_pretrained(model_class: Any, name: str, unused: Collection[str] = ()) -> Any:
@@ -43,6 +59,7 @@ def load_pretrained(model_class: Any, name: str, unused: Collection[str] = ()) -
         name,
         dtype=torch.float32,
         trust_remote_code=False,
+        key_mapping={r"^module\.": "", r"^_orig_mod\.": ""},  # Saved while wrapped for training.
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # So that they are reported by name, below.
     )
@@ -60,10 +77,14 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = from_hub(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
-    # Without the files, transformers makes a tokenizer that reads every word as unknown.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"cannot load {name}: its tokenizer files are missing. Save or download them with the model.")
+    check_vocabulary(tokenizer, name)
     return tokenizer
+
+
+def check_vocabulary(tokenizer: Any, name: str) -> None:
+    """Without its files, transformers makes a tokenizer that reads every word as unknown."""
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # Some start with a word-boundary piece too.
+        raise InputError(f"cannot load {name}: its tokenizer files are missing. Save or download them with the model.")
 
 
 def first_line(error: BaseException) -> str:
@@ -73,18 +94,18 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the libraries' warnings, logs and weight-loading bars. What matters in them is checked and raised."""
+    """Hide the libraries' warnings, logs and progress bars. What matters in them is checked and raised."""
     from transformers.utils.logging import set_tqdm_hook
 
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    hook = set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **{**kwargs, "disable": True}))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        set_tqdm_hook(hook)
-        logging.disable(disabled)
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        restore.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        hook = set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **{**kwargs, "disable": True}))
+        restore.callback(set_tqdm_hook, hook)
+        if not are_progress_bars_disabled():
+            restore.callback(enable_progress_bars)
+            disable_progress_bars()
+        yield
 
 
 @cache

@@ -3,7 +3,7 @@
 from pytest_vlprobust.models.twin.block import BlockStack, compile_blocks
 from pytest_vlprobust.models.twin.convert import block_stack
 from pytest_vlprobust.models.twin.copying import frozen_copy
-from pytest_vlprobust.models.twin.parts import PatchMatmul, ProbePool, TextTower
+from pytest_vlprobust.models.twin.parts import PatchMatmul, ProbePool, TextTower, project
 from pytest_vlprobust.models.twin.precision import LowPrecision, autocast
 from pytest_vlprobust.models.twin.timm_models import timm_twin, timm_vit_twin
 
@@ -17,6 +17,7 @@ __all__ = [
     "block_stack",
     "compile_blocks",
     "frozen_copy",
+    "project",
     "timm_twin",
     "timm_vit_twin",
 ]

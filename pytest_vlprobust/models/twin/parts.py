@@ -34,7 +34,7 @@ class PatchMatmul(nn.Module):
 class ProbePool(nn.Module):
     """SigLIP's head, which attends from one learnt query.
 
-    The query is folded into the key weights, and values are projected after they are averaged, so no token is projected.
+    No token is projected: the query is folded into the key weights, and values are projected once averaged.
     """
 
     scorer: Tensor
@@ -63,14 +63,17 @@ class TextTower(nn.Module):
     """A text tower that takes only its pooled token through the last block, the final norm and the projection."""
 
     def __init__(self, embedding: nn.Module, positions: Tensor, stack: BlockStack, norm: nn.Module, head: Any) -> None:
-        """`head` is a layer, a W x D matrix or None."""
         super().__init__()
         self.embedding, self.positions, self.stack, self.norm, self.head = embedding, positions, stack, norm, head
         self.eval()
 
     def forward(self, input_ids: Tensor, ends: Tensor | None) -> Tensor:
         tokens = self.embedding(input_ids) + self.positions[: input_ids.shape[1]]
-        pooled: Tensor = self.norm(self.stack(tokens, pooled=ends)[:, 0])
-        if self.head is None:
-            return pooled
-        return pooled @ self.head if isinstance(self.head, Tensor) else self.head(pooled)
+        return project(self.norm(self.stack(tokens, pooled=ends)[:, 0]), self.head)
+
+
+def project(pooled: Tensor, head: Any) -> Tensor:
+    """`head` is a layer, a W x D matrix or None."""
+    if head is None:
+        return pooled
+    return pooled @ head if isinstance(head, Tensor) else head(pooled)

@@ -43,7 +43,7 @@ def timm_twin(model: Any, dtype: torch.dtype) -> Any:
 
 
 def _probe_pool(pool: Any) -> ProbePool | None:
-    from timm.layers import AttentionPoolLatent
+    from timm.layers.attention_pool import AttentionPoolLatent
 
     if type(pool) is not AttentionPoolLatent or pool.latent_len != 1 or pool.pool not in {"token", "avg"}:
         return None
