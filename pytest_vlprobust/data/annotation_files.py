@@ -12,7 +12,7 @@ from pytest_vlprobust.data.columns import IMAGE, plain, recognise
 from pytest_vlprobust.data.rows import PlacedRow
 from pytest_vlprobust.data.tables import table_rows
 from pytest_vlprobust.data.text_files import numbered_lines, parse_json, read_text
-from pytest_vlprobust.data.values import as_tuple
+from pytest_vlprobust.data.values import as_name, as_tuple
 from pytest_vlprobust.errors import InputError, unknown
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
@@ -57,7 +57,8 @@ def _labels_rows(content: dict[str, Any], path: Path, collector: Collector) -> I
     try:
         if stray := [key for key in content if key not in _LABELS_KEYS]:
             raise unknown("key", stray[0], _LABELS_KEYS)
-        collector.class_names = as_tuple(content.get("class_names", ()), "class_names")
+        class_names = as_tuple(content.get("class_names", ()), "class_names")
+        collector.class_names = [name for name in map(as_name, class_names) if name]
         collector.templates = as_tuple(content.get("templates", collector.templates), "templates")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -68,19 +69,20 @@ def _labels_rows(content: dict[str, Any], path: Path, collector: Collector) -> I
 
 
 def _coco_rows(content: dict[str, Any], path: Path) -> Iterator[PlacedRow]:
-    names: dict[str, str] = {}
+    rows: dict[str, dict[str, Any]] = {}
     place = "its start"
     try:
         for place, image in _numbered(content["images"], "image", path):
-            if names.setdefault(str(image["id"]), image["file_name"]) != image["file_name"]:
+            row = rows.setdefault(str(image["id"]), {"image": image["file_name"], "captions": []})
+            if row["image"] != image["file_name"]:
                 raise InputError(f"{path}, {place}: an earlier image also has the id {image['id']!r}.")
-            yield place, {"image": image["file_name"]}
         for place, annotation in _numbered(content["annotations"], "annotation", path):
-            if (name := names.get(str(annotation["image_id"]))) is None:
-                raise InputError(f"{path}, {place}: no image has the id {annotation['image_id']!r}.")
-            yield place, {"image": name, "caption": annotation["caption"]}
+            if (image_id := str(annotation["image_id"])) not in rows:
+                raise InputError(f"{path}, {place}: no image has the id {image_id}.")
+            rows[image_id]["captions"].append(annotation["caption"])
     except (KeyError, TypeError):
         raise InputError(
             f"{path}, {place}: in a COCO captions file, an image has an 'id' and a 'file_name', "
             "and an annotation has an 'image_id' and a 'caption'."
         ) from None
+    return ((f"image id {image_id}", row) for image_id, row in rows.items())

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from pytest_vlprobust.data.values import first_few
 from pytest_vlprobust.errors import InputError
@@ -16,7 +17,12 @@ class _Root(NamedTuple):
     dropped_folders: int = 0
 
     def path(self, name: str) -> Path:
-        return self.folder / name.split("/", self.dropped_folders)[-1]
+        name = name.split("/", self.dropped_folders)[-1]
+        if not name.isascii():  # Files that have been on macOS may spell their accents the other way.
+            for spelling in (name, normalize("NFC", name), normalize("NFD", name)):
+                if is_file(self.folder / spelling):
+                    return self.folder / spelling
+        return self.folder / name
 
 
 def shared_folders(names: Sequence[str]) -> int:

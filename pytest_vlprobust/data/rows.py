@@ -4,12 +4,13 @@ import posixpath
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pytest_vlprobust.data.columns import Columns, plain, recognise
 from pytest_vlprobust.data.images import ImageSource
 from pytest_vlprobust.data.samples import Hypothesis, Phrase
-from pytest_vlprobust.data.values import Box, as_box, as_entailment_label, as_text, as_tuple
+from pytest_vlprobust.data.values import Box, as_box, as_entailment_label, as_group, as_name, as_text, as_tuple
 from pytest_vlprobust.errors import InputError
 
 Row = Mapping[str, Any]
@@ -34,16 +35,21 @@ class Found(NamedTuple):
 def image_name(row: Row, columns: Columns) -> str:
     """The path that the row gives, with forward slashes."""
     value = row[columns.image] if columns.image else None
-    name = as_text(str(value) if isinstance(value, int) else value or "").strip().replace("\\", "/")
-    if not name:
+    name = value if isinstance(value, str) else as_text(str(value) if isinstance(value, int) else value or "")
+    if not name.strip():
         raise InputError(f"the row names no image. It needs an 'image' or 'file_name', and has {list(row)}.")
+    return _path(name, as_text(row[columns.folder] or "") if columns.folder else "", columns.image)
+
+
+@lru_cache(maxsize=1024)  # Most rows repeat the image of a row just before.
+def _path(name: str, folder: str, column: str) -> str:
+    name, folder = as_text(name).strip().replace("\\", "/"), folder.strip().replace("\\", "/")
     if "://" in name:
         raise InputError(f"image {name!r} is an address. Download the images, and give their paths.")
-    if extra := _NOT_PART_OF_THE_NAME.get(plain(columns.image)):
+    if extra := _NOT_PART_OF_THE_NAME.get(plain(column)):
         name = extra.sub("", name)
-    if columns.folder and row[columns.folder]:
-        path = as_text(row[columns.folder]).replace("\\", "/")
-        name = path if path.endswith(name) else f"{path}/{name}"
+    if folder:
+        name = folder if folder.endswith(name) else f"{folder}/{name}"
     name = posixpath.normpath(name)
     return name if "." in name.rpartition("/")[2] else f"{name}.jpg"  # Flickr30K's ids stand for JPEG files.
 
@@ -67,12 +73,14 @@ class Labels:
             self._add_hypothesis(row, columns, note)
         elif columns.box:
             self._add_phrase(row, columns, note)
-        else:
+        elif columns.texts:
             self.captions += _texts(row, columns, note)
+        elif not (columns.label or columns.hypotheses or columns.phrases) and len(row) > len(columns.read):
+            note("Rows in which no key names a text or a label")
         if columns.label and not columns.is_entailment:
-            self.label = _only(self.label, row[columns.label], "label")
+            self.label = _only(self.label, as_name(row[columns.label]), "label")
         if columns.group:
-            self.group = _only(self.group, row[columns.group], "group")
+            self.group = _only(self.group, as_group(row[columns.group]), "group")
         if columns.hypotheses:
             for inner in _inner_rows(row[columns.hypotheses], "hypotheses"):
                 self._add_hypothesis(inner, recognise(tuple(inner)), note)
@@ -106,11 +114,10 @@ def _inner_rows(value: object, what: str) -> tuple[Row, ...]:
     return rows
 
 
-def _only(known: str | None, value: object, what: str) -> str | None:
-    new = "" if value is None else as_text(str(value) if isinstance(value, int | float) else value).strip()
+def _only(known: str | None, new: str | None, what: str) -> str | None:
     if known and new and new != known:
         raise InputError(f"this image has the {what} {new!r} here, and {known!r} in an earlier row. Keep one.")
-    return known or new or None
+    return known or new
 
 
 def _texts(row: Row, columns: Columns, note: Callable[[str], None]) -> list[str]:
@@ -119,7 +126,7 @@ def _texts(row: Row, columns: Columns, note: Callable[[str], None]) -> list[str]
         value = row[key]
         if key == "txt" and isinstance(value, str):  # The content of a .txt file, with a caption on each line.
             value = [line for line in value.split("\n") if line.strip()]
-        for item in value if isinstance(value, list | tuple) else [value]:
+        for item in value if isinstance(value, (list, tuple)) else [value]:
             if isinstance(item, dict):  # Karpathy's sentences hold the text beside its tokens.
                 inner = recognise(tuple(item))
                 if not inner.texts:

@@ -12,7 +12,15 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 from pytest_vlprobust.data.images import ImageSource, as_source, image_digest
 from pytest_vlprobust.data.values import ENTAILMENT_LABELS as ENTAILMENT_LABELS
 from pytest_vlprobust.data.values import Box as Box
-from pytest_vlprobust.data.values import as_box, as_entailment_label, as_template, as_text, as_tuple, first_few
+from pytest_vlprobust.data.values import (
+    as_box,
+    as_entailment_label,
+    as_group,
+    as_template,
+    as_text,
+    as_tuple,
+    first_few,
+)
 from pytest_vlprobust.errors import InputError
 
 DEFAULT_TEMPLATES = ("a photo of a {}.",)
@@ -65,7 +73,7 @@ class Sample:
                 ),
                 "phrases": tuple(Phrase(as_text(text), as_box(box)) for text, box in phrases),
                 "proposals": tuple(map(as_box, as_tuple(self.proposals, "proposals"))),
-                "group": None if self.group is None else str(self.group),
+                "group": as_group(self.group),
             }
         except InputError as error:
             raise InputError(f"sample {self.id!r}: {error}") from None

@@ -22,6 +22,8 @@ _TOKEN_ROW = re.compile(r"\s*(?P<image>[^\t#]+\.\w+)#\d+(?:\s(?P<caption>.*))?")
 _RESULTS_HEADER = ["imagename", "commentnumber", "comment"]
 # Flickr30K's results.csv quotes nothing, and one of its rows lacks the second pipe.
 _RESULTS_ROW = re.compile(r"(?P<image>[^|]+)\|\s*\d+\s*[|\s](?P<caption>.*)")
+# A spreadsheet that saves that file again does quote, straight after the pipe.
+_QUOTED_THIRD_CELL = re.compile(r'^[^|\n]*\|[^|\n]*\|"', re.MULTILINE)
 _LIST_OF_TEXTS = re.compile(r"""\[\s*(['"].*['"]\s*)?]""", re.DOTALL)
 
 
@@ -43,7 +45,7 @@ def _rows_from(number: int, line: str, text: str, path: Path) -> Iterator[Placed
     """The rows, if the table starts at this line."""
     if _TOKEN_ROW.fullmatch(line):
         return _matched_rows(text, path, number, _TOKEN_ROW, "IMAGE#NUMBER, a tab and a caption")
-    if [plain(name) for name in line.split("|")] == _RESULTS_HEADER and '"' not in line:
+    if [plain(name) for name in line.split("|")] == _RESULTS_HEADER and not _QUOTED_THIRD_CELL.search(text):
         return _matched_rows(text, path, number + 1, _RESULTS_ROW, "IMAGE| NUMBER| CAPTION")
     for delimiter in _DELIMITERS:
         with suppress(csv.Error):
@@ -87,7 +89,7 @@ def _delimited_rows(text: str, path: Path, header_line: int, header: list[str], 
                 raise csv.Error("a quoted cell runs into the next row")
             if joined.strip() and cells != header:  # Joined files repeat the header.
                 if len(cells) < width or any(map(str.strip, cells[width:])):
-                    raise csv.Error(f"the row has {len(cells)} cells and the header has {width}")
+                    raise csv.Error(f"the row has {len(cells)} cells and the header names {width}")
                 row = dict(zip(header, cells, strict=False))
                 yield f"line {number}", {key: _cell(key, cell) for key, cell in row.items()} if "[" in joined else row
             number = header_line + reader.line_num + 1

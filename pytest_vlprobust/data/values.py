@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from math import isfinite
+from math import isfinite, isnan
+from numbers import Integral
 from typing import Any
 
 from pytest_vlprobust.data import limits
@@ -12,6 +13,7 @@ Box = tuple[float, float, float, float]
 """x, y, width and height, in pixels of the upright original image."""
 
 ENTAILMENT_LABELS = ("contradiction", "neutral", "entailment")
+_WORDS_FOR_NONE = ("-", "#n/a", "n/a", "na", "nan", "none", "null")
 
 
 def as_text(value: object) -> str:
@@ -29,11 +31,24 @@ def as_text(value: object) -> str:
 
 
 def as_tuple(value: Any, what: str) -> tuple[Any, ...]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return tuple(value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InputError(f"{what} must be a list, not {reprlib.repr(value)}. Put a single one in brackets.")
     return tuple(value)
+
+
+def as_name(value: object) -> str | None:
+    """A class or a group, which a table may hold as a number. pandas makes whole numbers floats, and blanks NaN."""
+    if isinstance(value, float):
+        value = None if isnan(value) else str(value).removesuffix(".0")
+    return None if value is None else as_text(str(value) if isinstance(value, Integral) else value).strip() or None
+
+
+def as_group(value: object) -> str | None:
+    # Taken as a group, a word for "none" would make unrelated images right answers for each other.
+    name = as_name(value)
+    return None if name and name.casefold() in _WORDS_FOR_NONE else name
 
 
 def as_entailment_label(value: object) -> str:

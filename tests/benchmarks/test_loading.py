@@ -34,6 +34,7 @@ def coco_sized(tmp_path_factory):
 )
 def test_load_coco_sized_annotations(benchmark, coco_sized, write):
     spec = write(*coco_sized)
+    spec = spec / "metadata.jsonl" if spec.is_dir() else spec  # The formats share one folder.
     data = benchmark.pedantic(load_data, args=(spec,), rounds=3)
     captions = sum(len(sample.captions) for sample in data)
     benchmark.extra_info.update(images=len(data), captions=captions)

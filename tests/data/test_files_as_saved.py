@@ -1,6 +1,7 @@
 """A file as people save it gives the clean result, or a message with the file, the row and the cause."""
 
 import re
+from itertools import permutations
 
 import pytest
 
@@ -24,6 +25,8 @@ SAME_AS_CLEAN = {
     "trailing commas": CLEAN.replace("\n", ",,\n"),
     "repeated header": CLEAN.replace("b.jpg", "image,caption\nb.jpg"),
     "numbered columns": 'image,caption 1,caption 2\na.jpg,"Red, round",A ball\nb.jpg,A box,\n',
+    "results.csv saved again": 'image_name| comment_number| comment\na.jpg| 0|" Red,\nround"\na.jpg| 1| A ball\n'
+    "b.jpg| 0| A box",
     "JSON Lines with a mark": '\ufeff{"Image": "a.jpg", "Text": ["Red, round", "A ball"]}\r\n\r\n'
     '{"Image": "b.jpg", "Text": "A box"}',
 }
@@ -38,7 +41,7 @@ def test_same_as_a_clean_file(folder, name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("image,caption\na.jpg,Red, round\n", "line 2: the row has 3 cells and the header has 2"),
+        ("image,caption\na.jpg,Red, round\n", "line 2: the row has 3 cells and the header names 2"),
         ('image,caption\na.jpg,"two\nlines"\nb.jpg\n', "line 4: the row has 1 cells"),
         ('image,caption\na.jpg,"Stop\nb.jpg,A box\n', "line 2: unexpected end of data"),
         ('image,caption\na.jpg,"Stop\nb.jpg,A nail of 3"\n', "line 2: a quoted cell runs into the next row"),
@@ -89,6 +92,27 @@ def test_what_is_left_out_is_noted(folder):
         "Took the text from 'caption' and left out other columns: 'title'.",
         "Left out blank texts: line 5.",
         "Images with no text or label, which are only distractors: c.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "group"), [(7.0, "7"), (" 7", "7"), (float("nan"), None), ("N/A", None), ("", None)]
+)
+def test_a_blank_group_joins_nothing(folder, written, group):
+    path = write_json(folder / "data.json", [{"image": "a.jpg", "caption": "x", "group": written}])
+    assert load_data(path)[0].group == group
+
+
+@pytest.mark.parametrize(("on_disk", "written"), [*permutations(["caf\u00e9.jpg", "cafe\u0301.jpg"])])
+def test_accents_may_be_spelt_either_way(folder, on_disk, written):
+    (folder / "a.jpg").rename(folder / on_disk)
+    assert load_data(write_json(folder / "data.json", [{"image": written, "caption": "x"}]))[0].id == "caf\u00e9"
+
+
+def test_a_misspelt_key_is_noted(folder):
+    rows = [{"image": "a.jpg", "caption": "x"}, {"image": "a.jpg", "captoin": "y"}]
+    assert load_data(write_json(folder / "data.json", rows)).notes == (
+        "Rows in which no key names a text or a label: row 2.",
     )
 
 
