@@ -183,3 +183,16 @@ def test_both_copies_of_the_released_siglip_agree_with_their_libraries_and_each_
     # The libraries differ in the last bit of the resize, and in whether GELU is approximated.
     assert torch.cosine_similarity(first, second).min() > 0.999
     assert (first[:2] @ first[2:].T).argmax(1).tolist() == [0, 1]
+
+
+@pytest.mark.real_weights
+def test_the_released_clip_vit_agrees_with_open_clip():
+    try:
+        library, transform = open_clip.create_model_from_pretrained("ViT-B-16-quickgelu", "openai")
+    except RuntimeError as error:
+        pytest.skip(f"open_clip itself cannot fetch OpenAI's weights: {error}")
+    few = {"images": build.photos()[:2], "texts": ["A cat, close up.", "The Eiffel Tower"]}
+    expected = build.open_clip_embeddings(library, open_clip.get_tokenizer("ViT-B-16-quickgelu"), transform, **few)
+    model = load_model("clip-vit")
+    assert_same(embeddings(model, **few), expected)
+    assert_same(embeddings(model.for_search(torch.float32), **few), expected)
