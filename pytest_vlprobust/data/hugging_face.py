@@ -64,13 +64,8 @@ def read_hugging_face(name: str, collector: Collector, config: str | None = None
         if any(Path(name, marker).is_file() for marker in SAVED_MARKERS):
             table = datasets.load_from_disk(str(Path(name).absolute()))
         else:
-            # `split=` alone would still download every split.
-            builder = datasets.load_dataset_builder(name, config)
-            files = builder.config.data_files
-            split = _choose(list(files), collector)
-            table = datasets.load_dataset(
-                name, config, split=split, data_files={split: list(files[split])}, verification_mode="no_checks"
-            )
+            # Naming one split's files would fetch less, but `datasets` could not find that copy again offline.
+            table = datasets.load_dataset(name, config)
     read_table(table, collector)
 
 

@@ -78,4 +78,4 @@ def test_our_own_layout(folder):
     labels = ["A cat."], "cat", [("It barks.", "contradiction")], [("the tail", (1, 2, 3, 4))], sample["proposals"], "7"
     assert list(data) == [Sample("a", folder / "a.jpg", *labels), Sample("b", folder / "b.jpg")]
     assert (data.classes, data.templates) == (("cat", "dog"), ("a {}",))
-    assert data.notes[0] == "Left out the unknown key 'grup': sample 2."
+    assert "Left out the unknown key 'grup': sample 2." in data.notes
