@@ -151,7 +151,7 @@ def test_random_weights_follow_their_seed():
 
 
 def write_full_size(manifest, folder):
-    """A checkpoint with a released file's keys and shapes. Each tensor repeats one number, which keeps the file small."""
+    """A checkpoint with a released file's keys and shapes. Each tensor repeats one number, so the file is small."""
     listed = json.loads((MANIFESTS / f"{manifest}.json").read_bytes())
     state = {
         key: torch.tensor(index if key in listed["int64_keys"] else index / 1024).expand(shape)

@@ -38,7 +38,7 @@ class Measure:
             pixels = pixels.detach().requires_grad_()
             lead, right = judge(pixels)
             standing &= right
-            step = torch.autograd.grad(lead.sum(), pixels)[0].sign() / 255
+            step = torch.autograd.grad(lead.sum(), pixels)[0].sign() * max(1 / 255, eps / 8)
             pixels = (pixels - step).clamp(clean - eps, clean + eps).clamp(0, 1)
         return standing & judge(pixels.detach())[1]
 
@@ -102,7 +102,8 @@ class Measure:
         right = self.marked([proposals.index(phrase.box) for phrase, proposals in queries], 4)
         windows = torch.zeros(len(queries), 4, scenes.SIZE, scenes.SIZE)
         for row, (_, proposals) in zip(windows, queries, strict=True):
-            for window, (x, y, width, height) in zip(row, proposals, strict=True):
+            for window, box in zip(row, proposals, strict=True):
+                x, y, width, height = map(int, box)
                 window[y : y + height, x : x + width] = (width * height) ** -0.5
         windows = windows.to(self.device)
 
@@ -134,7 +135,7 @@ class Measure:
 def report(folder, count=200):
     model = load_albef(f"albef:{folder}/model.pth").to("cuda" if torch.cuda.is_available() else "cpu")
     measure = Measure(model, scenes.dataset(count))
-    for levels in (0, 1, 2, 4, 8):
+    for levels in (0, 1, 2, 4, 8, 12, 16):
         figures = ", ".join(f"{task} {accuracy:.1%}" for task, accuracy in measure.accuracies(levels).items())
         print(f"{Path(folder).name} at {levels}/255: {figures}", flush=True)
 

@@ -30,8 +30,8 @@ KINDS = tuple(f"{colour} {form}" for colour in COLOURS for form in FORMS)
 """The class names. A scene's class is its large shape's."""
 
 # In 8-bit levels.
-CONTRAST = (14, 44)
-TEXTURE = 1.5
+CONTRAST = (20, 56)
+TEXTURE = 2
 GRAIN = 2
 
 TEMPLATES = ("a photo of a {}.", "a large {}.")
@@ -160,6 +160,6 @@ def write(folder, count, seed=0):
                 "proposals": sample.proposals,
             }
         )
-    path = folder / "labels.json"
-    path.write_text(json.dumps({"about": "Drawn scenes, labelled by the program that drew them.", "samples": rows}))
+    path, about = folder / "labels.json", "Drawn scenes, labelled by the program that drew them."
+    path.write_text(json.dumps({"about": about, "class_names": KINDS, "templates": TEMPLATES, "samples": rows}))
     return path

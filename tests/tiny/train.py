@@ -6,11 +6,13 @@ import math
 import random
 import re
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import cross_entropy, normalize, pad, softplus
 
 from pytest_vlprobust.data.samples import ENTAILMENT_LABELS
 from pytest_vlprobust.models.albef import AlbefConfig, random_albef
@@ -128,7 +130,7 @@ class Objective(nn.Module):
         ids, model, bert = batch["ids"], self.model, self.model.text_encoder
         count = len(ids)
         unknown = (torch.rand(ids.shape, device=ids.device) < UNKNOWN_WORD_RATE) & (ids >= len(SPECIAL_TOKENS))
-        prompts = nn.functional.pad(self.prompt_ids, (0, ids.shape[-1] - self.prompt_ids.shape[-1]))
+        prompts = pad(self.prompt_ids, (0, ids.shape[-1] - self.prompt_ids.shape[-1]))
         ids = torch.cat([ids.masked_fill(unknown, SPECIAL_TOKENS.index("[UNK]")).flatten(0, 1), prompts])
         states = run_layers(bert.encoder.layer[: model.text_depth], bert.embeddings(ids), ids > 0)
         features = normalize(model.text_proj(states[:, 0]))
@@ -143,7 +145,7 @@ class Objective(nn.Module):
             "phrase_patches": share.take_along_dim(batch["place"][:, None, None], 1)[:, 0],
         }
 
-    def forward(self, pixels, batch):
+    def forward(self, pixels, batch, gradcam=False):
         model, count = self.model, len(pixels)
         tokens = model.image_tokens(pixels)
         images = model.pool_image(tokens) / TEMPERATURE
@@ -158,7 +160,8 @@ class Objective(nn.Module):
         states, mask = (
             torch.cat([part, part[hardest, CAPTION, None]], 1) for part in (batch["states"], batch["ids"] > 0)
         )
-        fused, attention = model.fuse_with_attention(tokens, states.flatten(0, 1), mask.flatten(0, 1))
+        with sdpa_kernel(SDPBackend.MATH) if gradcam else nullcontext():
+            fused, attention = model.fuse_with_attention(tokens, states.flatten(0, 1), mask.flatten(0, 1))
         pooled = fused[:, 0].unflatten(0, (count, -1))
         match = model.itm_head(pooled)
         rivals = torch.stack([match[:, text] for text in (CAPTION, FALSE_CAPTION, -1)], 1)
@@ -167,19 +170,29 @@ class Objective(nn.Module):
         def match_loss(text, is_match):
             return cross_entropy(match[:, text], first + is_match)
 
-        attention = attention.unflatten(0, (count, -1))[:, PHRASE, ..., 1:]
-        on_box = (attention * batch["phrase_patches"][:, None, None]).sum(-1).mean(1)
-        return {
+        def on_box(maps):
+            """B x heads x L: what the phrase's maps put in its box."""
+            maps = maps.unflatten(0, (count, -1))[:, PHRASE, ..., 1:] * mask[:, PHRASE, None, :, None]
+            return (maps * batch["phrase_patches"][:, None, None]).sum(-1)
+
+        losses = {
             "contrast": (cross_entropy(torch.cat([scores, near_miss_scores], 1), own) + cross_entropy(scores.T, own))
             / 2,
             "class": sum(cross_entropy(images @ prompts.T, batch["kinds"][:, 0]) for prompts in batch["prompts"]) / 2,
             "match": match_loss(CAPTION, 1) + (match_loss(FALSE_CAPTION, 0) + match_loss(-1, 0)) / 2,
             "rank": cross_entropy(rivals[..., 1], first),
             "phrase": (match_loss(PHRASE, 1) + match_loss(FALSE_PHRASE, 0)) / 2,
-            "attention": -(on_box.add(1e-4).log() * mask[:, PHRASE]).sum() / mask[:, PHRASE].sum() / 2,
+            "attention": -(on_box(attention).mean(1).add(1e-4).log() * mask[:, PHRASE]).sum()
+            / mask[:, PHRASE].sum()
+            / 2,
             "entailment": cross_entropy(model.entailment_logits(pooled[:, HYPOTHESES:-1]).mT, batch["labels"]),
             "patches": 2 * cross_entropy(self.patch_head(tokens[:, 1:]).mT, batch["patch_kinds"]),
         }
+        if gradcam:
+            # Grad-CAM shows attention only where more of it would raise the match.
+            (gradient,) = torch.autograd.grad(match[:, PHRASE, 1].sum(), attention, create_graph=True)
+            losses["gradcam"] = softplus(-2 * on_box(attention * gradient).sum((1, 2))).mean() / 2
+        return losses
 
 
 def attack(objective, clean, batch, eps, steps):
@@ -215,7 +228,7 @@ def train(options):
         if options.eps and done > options.warm_up:
             eps = options.eps / 255 * min(1, 0.25 + (done - options.warm_up) / 0.3)
             pixels = attack(objective, pixels, batch, eps, options.attack_steps)
-        losses = objective(pixels, batch)
+        losses = objective(pixels, batch, gradcam=True)
         optimizer.zero_grad()
         sum(losses.values()).backward()
         nn.utils.clip_grad_norm_(objective.parameters(), 2.0)
@@ -231,12 +244,12 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--eps", type=float, default=0, help="train against PGD with this many 8-bit levels")
     parser.add_argument("--attack-steps", type=int, default=3)
-    parser.add_argument("--warm-up", type=float, default=0.3, help="the share of the time before PGD starts")
+    parser.add_argument("--warm-up", type=float, default=0.15, help="the share of the time before PGD starts")
     parser.add_argument("--seconds", type=float, default=150)
-    parser.add_argument("--scenes", type=int, default=40_000)
-    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--scenes", type=int, default=60_000)
+    parser.add_argument("--batch", type=int, default=320)
     parser.add_argument("--rate", type=float, default=2e-3)
-    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     train(parser.parse_args())
