@@ -208,7 +208,6 @@ def attack(objective, clean, batch, eps, steps):
 def train(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(options.seed)
-    torch.set_float32_matmul_precision("high")
     model = start_model(options.folder, options.width, options.depth, options.seed)
     examples = make_examples(model, options.scenes, random.Random(f"training {options.seed}"))
     examples = {name: tensor.to(device) for name, tensor in examples.items()}
@@ -216,8 +215,8 @@ def train(options):
     optimizer = torch.optim.AdamW(objective.parameters(), betas=(0.9, 0.98), weight_decay=0.02, fused=True)
     paint = scenes.Painter(options.seed + 1000, device)
 
-    started, step, printed = time.monotonic(), 0, 0
-    while (done := (time.monotonic() - started) / options.seconds) < 1:
+    started, step, printed, done = time.monotonic(), 0, 0, 0
+    while done < 1:
         step += 1
         optimizer.param_groups[0]["lr"] = options.rate * min(step / 100, 1, 2 * math.cos(done * math.pi / 2) ** 2)
         chosen = torch.randint(options.scenes, (options.batch,), device=device)
@@ -225,7 +224,7 @@ def train(options):
         # An attacker can repaint the textures, so the robust model is shown random ones from the start.
         textures = torch.randint_like(batch["kinds"], len(scenes.KINDS)) if options.eps else batch["kinds"]
         pixels = paint(batch["kinds"], batch["boxes"], textures)
-        if options.eps and done > options.warm_up:
+        if options.eps and done >= options.warm_up:
             eps = options.eps / 255 * min(1, 0.25 + (done - options.warm_up) / 0.3)
             pixels = attack(objective, pixels, batch, eps, options.attack_steps)
         losses = objective(pixels, batch, gradcam=True)
@@ -236,10 +235,11 @@ def train(options):
         if done * 10 > printed + 0.9:
             printed += 1
             print(f"step {step}:", *(f"{name} {loss.item():.2f}" for name, loss in losses.items()), flush=True)
+        done = (time.monotonic() - started) / options.seconds
     torch.save({key: value.half().cpu() for key, value in model.state_dict().items()}, options.folder / "model.pth")
 
 
-if __name__ == "__main__":
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--eps", type=float, default=0, help="train against PGD with this many 8-bit levels")
@@ -252,4 +252,9 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
-    train(parser.parse_args())
+    train(parser.parse_args(arguments))
+
+
+if __name__ == "__main__":
+    torch.set_float32_matmul_precision("high")
+    main()

@@ -46,8 +46,8 @@ class AddAndNorm(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.text_width, config.text_norm_eps)
 
     def forward(self, update: Tensor, states: Tensor) -> Tensor:
-        states = self.LayerNorm(self.dense(update) + states)
-        return states
+        output: Tensor = self.LayerNorm(self.dense(update) + states)
+        return output
 
 
 def build_bert(config: AlbefConfig) -> nn.Module:
@@ -96,8 +96,8 @@ def run_layer_with_attention(layer: Any, states: Tensor, mask: Tensor, image_tok
 
 def _attend_to_text(layer: Any, queries: Tensor, states: Tensor, mask: Tensor) -> Tensor:
     attended = scaled_dot_product_attention(*_project(layer.attention.self, queries, states), mask[:, None, None])
-    states = layer.attention.output(_join_heads(attended, queries), queries)
-    return states
+    output: Tensor = layer.attention.output(_join_heads(attended, queries), queries)
+    return output
 
 
 def _project_for_image(layer: Any, states: Tensor, image_tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +109,7 @@ def _project_for_image(layer: Any, states: Tensor, image_tokens: Tensor) -> tupl
 
 def _project(projections: Any, queries: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     def by_head(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(-1, (projections.num_attention_heads, -1)).transpose(1, 2)
+        return torch.unflatten(tokens, -1, (projections.num_attention_heads, -1)).transpose(1, 2)
 
     return by_head(projections.query(queries)), by_head(projections.key(source)), by_head(projections.value(source))
 
@@ -119,5 +119,5 @@ def _join_heads(attended: Tensor, like: Tensor) -> Tensor:
 
 
 def _feed_forward(layer: Any, states: Tensor) -> Tensor:
-    states = layer.output(layer.intermediate(states), states)
-    return states
+    output: Tensor = layer.output(layer.intermediate(states), states)
+    return output

@@ -114,7 +114,7 @@ class FusedBert(nn.Module, ABC):
         def fused_by_image(image_tokens: Tensor) -> Tensor:
             layers = list(bert.encoder.layer)[self.first_fusion_layer :]
             fused = run_layers(layers, states.to(dtype), mask, image_tokens.to(dtype), pooled=pooled)
-            return fused.unflatten(0, (len(image_tokens), -1))
+            return torch.unflatten(fused, 0, (len(image_tokens), -1))
 
         return run_in(dtype, fused_by_image, image_tokens).flatten(0, 1)
 

@@ -21,6 +21,13 @@ _LAVIS_PUNCTUATION = str.maketrans(dict.fromkeys('.!"()*#:;~', " "))
 _SPACES = re.compile(r"\s{2,}")
 
 
+def caption_words(text: str, most: int, lavis: bool = False) -> list[str]:
+    """The cleaned caption. A literal [UNK] is kept, because text attacks mask words with it."""
+    text = UNKNOWN.join(part.lower() for part in text.split(UNKNOWN))
+    text = text.translate(_LAVIS_PUNCTUATION) if lavis else text.translate(_PUNCTUATION).replace("<person>", "person")
+    return _SPACES.sub(" ", text).rstrip("\n").strip(" ").split(" ")[:most]
+
+
 class _Pieces(dict[str, list[int]]):
     """Each word's ids. A text attack sends the same words many thousand times, so each is split only once."""
 
@@ -55,13 +62,7 @@ class CaptionTokenizer:
         self._end = [vocabulary["[SEP]"]] if config.append_sep else []
 
     def words(self, text: str) -> list[str]:
-        """The cleaned caption. A literal [UNK] is kept, because text attacks mask words with it."""
-        text = UNKNOWN.join(part.lower() for part in text.split(UNKNOWN))
-        if self._config.lavis:
-            text = text.translate(_LAVIS_PUNCTUATION)
-        else:
-            text = text.translate(_PUNCTUATION).replace("<person>", "person")
-        return _SPACES.sub(" ", text).rstrip("\n").strip(" ").split(" ")[: self._config.max_words]
+        return caption_words(text, self._config.max_words, self._config.lavis)
 
     def __call__(self, texts: list[str], max_length: int, padded: bool) -> tuple[Tensor, Tensor]:
         """T x L ids and their mask. L is `max_length` if `padded`, else the longest text's length up to that."""
