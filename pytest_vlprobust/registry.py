@@ -18,8 +18,8 @@ _BUILT_IN = {
     "pytest_vlp_attacks": "pytest_vlprobust.attacks.builtin",
 }
 
-# Conftests and pytest plugins, in the order that pytest loaded them.
-pytest_plugins_with_hooks: list[object] = []
+# Conftests and pytest plugins, each with its run's plugin manager, in the order that pytest loaded them.
+pytest_plugins_with_hooks: list[tuple[object, object]] = []
 
 
 class _Manager(pluggy.PluginManager):
@@ -45,4 +45,5 @@ def _manager(hook: str, plugins: tuple[object, ...]) -> _Manager:
 
 def call(hook: str, **arguments: object) -> Any:
     """Call a hook of `hookspec` on every plugin."""
-    return getattr(_manager(hook, tuple(pytest_plugins_with_hooks)).hook, hook)(**arguments)
+    plugins = tuple(plugin for _, plugin in pytest_plugins_with_hooks)
+    return getattr(_manager(hook, plugins).hook, hook)(**arguments)

@@ -56,7 +56,7 @@ class MatchHead(Protocol):
     """
 
     def pool_image(self, image_tokens: Tensor) -> Tensor:
-        """B x N x W to the B x D of `encode_image`, so that one pass over an image serves both."""
+        """Optional. B x N x W to the B x D of `encode_image`, so that one pass over an image serves both."""
 
     def match_logit(self, pooled: Tensor) -> Tensor:
         """The fused class tokens, T x W, to T scores: higher is a better match."""

@@ -1,0 +1,152 @@
+"""A search on the task's margin that hands each success to the judge, and drops what is broken."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+import torch
+from torch import Tensor
+
+from pytest_vlprobust.attacks.descent import Walk, ascend, per_row
+from pytest_vlprobust.attacks.margins import smooth_lead
+from pytest_vlprobust.attacks.optimisers import AdaptiveSteps
+from pytest_vlprobust.attacks.problem import Problem
+from pytest_vlprobust.models.runner import Seen, batched
+from pytest_vlprobust.tasks.base import Contest, QueryId, padded
+
+# A broken query adds this to its image's loss, so that no earlier iterate still counts as the best.
+REWARD = 100.0
+
+
+@dataclass(frozen=True)
+class Aim:
+    """Queries of one case, to be broken by one image."""
+
+    row: int
+    queries: tuple[QueryId, ...]
+    texts: tuple[str, ...]
+    target: Sequence[int] = ()
+    """The rivals to push ahead. With none, whichever lead."""
+
+
+def aims_by_case(problem: Problem) -> list[Aim]:
+    aims = [Aim(row, tuple(problem.gated(row)), case.texts) for row, case in enumerate(problem.cases)]
+    return aims if problem.blind else still_standing(problem, aims)
+
+
+def aims_by_query(problem: Problem) -> list[Aim]:
+    return [Aim(row, (query,), problem.cases[row].texts) for row, query in problem.standing()]
+
+
+def still_standing(problem: Problem, aims: Sequence[Aim]) -> list[Aim]:
+    narrowed = [replace(aim, queries=tuple(filter(problem.is_standing, aim.queries))) for aim in aims]
+    return [aim for aim in narrowed if aim.queries]
+
+
+class Scores:
+    """The search model's contests for the queries of some aims."""
+
+    def __init__(self, problem: Problem, aims: Sequence[Aim]) -> None:
+        task, search = problem.task, problem.search
+        cases = [problem.cases[aim.row]._replace(texts=aim.texts) for aim in aims]
+        leads = [[*aim.target, *problem.leads(aim.queries)] if aim.queries[0].slot is None else [] for aim in aims]
+        self._scorer = task.scorer(search, cases, [list(dict.fromkeys(each)) for each in leads])
+        scored = [(at, query) for at, case in enumerate(cases) for query in task.queries(case)]
+        wanted = [place for place, (at, query) in enumerate(scored) if query in aims[at].queries]
+        self._wanted = search.tensor(wanted)
+        self.queries = [scored[place] for place in wanted]
+        """For each row of the contest, the index of its aim and its query."""
+        self.targets = padded(search, [aims[at].target for at, _ in self.queries])
+        self.of_aim = (
+            search.tensor(range(len(aims)))[:, None] == search.tensor([at for at, _ in self.queries])
+        ).float()
+
+    def __call__(self, seen: Seen) -> Contest:
+        return self._scorer(seen)[self._wanted]
+
+
+class Chase:
+    def __init__(self, problem: Problem, aims: Sequence[Aim], stage: str) -> None:
+        self.problem, self.aims, self.stage = problem, list(aims), stage
+        self.best_images = problem.images[[aim.row for aim in aims]]
+        self._best = self.best_images.new_full((len(aims),), -inf)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._scores = Scores(self.problem, self.aims)
+        self._update_open()
+
+    def _update_open(self) -> None:
+        self._open = [self.problem.blind or self.problem.is_standing(query) for _, query in self._scores.queries]
+        self._open_mask = self.problem.search.tensor(self._open, torch.bool)
+
+    def _loss(self, contest: Contest) -> Tensor:
+        leads = smooth_lead(self.problem.task, contest, self._scores.targets)
+        return self._scores.of_aim @ leads.where(self._open_mask, REWARD)
+
+    def loss(self, seen: Seen) -> Tensor:
+        return self._loss(self._scores(seen))
+
+    def watch(self, images: Tensor, seen: Seen) -> tuple[Tensor, list[int]]:
+        contest = self._scores(seen)
+        if not self.problem.blind:
+            looks_broken = (self.problem.task.margins(contest) <= -self.problem.overshoot) & self._open_mask
+            found = zip(self._scores.queries, looks_broken.tolist(), strict=True)
+            if hopeful := sorted({at for (at, _), broken in found if broken}):
+                self._submit(hopeful, images)
+                self._update_open()
+        loss = self._loss(contest)
+        better = loss.detach() > self._best
+        self._best = loss.detach().where(better, self._best)
+        self.best_images = images.where(per_row(better), self.best_images)
+        return loss, self._unfinished()
+
+    def _unfinished(self) -> list[int]:
+        return sorted({at for (at, _), is_open in zip(self._scores.queries, self._open, strict=True) if is_open})
+
+    def keep(self, kept: list[int]) -> None:
+        self.aims = [self.aims[at] for at in kept]
+        self._best, self.best_images = self._best[kept], self.best_images[kept]
+        self._prepare()
+
+    def _submit(self, chosen: list[int], images: Tensor) -> None:
+        aims = [self.aims[at] for at in chosen]
+        self.problem.submit([aim.row for aim in aims], images[chosen], [aim.texts for aim in aims], self.stage)
+
+    def finish(self) -> None:
+        """The search model can be wrong either way, so the judge sees the best iterate of all that still stand."""
+        if not self.problem.blind and (unfinished := self._unfinished()):
+            self._submit(unfinished, self.best_images)
+
+
+def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, start: str = "clean") -> list[Tensor]:
+    """Run gradient steps on each aim, from the "clean" image, a "random" one or its "witness" so far.
+
+    When the problem is blind, no aim is dropped, and the result is their best iterates, a batch at a time.
+    """
+    found = []
+    for batch in batched(aims, problem.search.batch.images):
+        # An earlier batch may have broken these on its way.
+        some = batch if problem.blind else still_standing(problem, batch)
+        if not some or not steps:
+            continue
+        rows = [aim.row for aim in some]
+        walk = Walk.around(problem, rows, witnesses(problem, some) if start == "witness" else None)
+        if start == "random":
+            walk.scatter(problem.uniform(rows, stage))
+        search = Chase(problem, some, stage)
+        ascend(problem, walk, search.loss, AdaptiveSteps(problem.eps, steps), steps, watcher=search)
+        search.finish()
+        found.append(search.best_images)
+    return found
+
+
+def witnesses(problem: Problem, aims: Sequence[Aim]) -> Tensor:
+    """The image that has come nearest to breaking each aim's first query."""
+    attempts = [problem.attempts.get(aim.queries[0]) for aim in aims]
+    return torch.stack(
+        [
+            attempt.candidate.image if attempt else problem.images[aim.row]
+            for aim, attempt in zip(aims, attempts, strict=True)
+        ]
+    )

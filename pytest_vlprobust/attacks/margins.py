@@ -1,0 +1,32 @@
+"""Losses on the task's own decision."""
+
+import torch
+from torch import Tensor
+
+from pytest_vlprobust.tasks.base import Contest, Task
+
+# Stands for minus infinity, whose differences have no gradient.
+ABSENT = -1e4
+
+
+def as_logits(task: Task, scores: Tensor) -> Tensor:
+    return (task.temperature * scores).clamp(min=ABSENT)
+
+
+def smooth_lead(task: Task, contest: Contest, targets: Tensor | None = None) -> Tensor:
+    """For each query, how far the wrong answers lead the right ones, in logits, smoothed so that all near ones count.
+
+    `targets` is Q x T and padded: where a row names rivals, those alone must get ahead.
+    """
+    wrong = as_logits(task, contest.wrong)
+    ahead = wrong.logsumexp(1) if task.k == 1 else -(-wrong[:, : task.k]).logsumexp(1)
+    if targets is not None and targets.shape[1]:
+        aimed = (contest.rivals[:, :, None] == targets[:, None]).any(2) & (wrong > ABSENT)
+        ahead = torch.where(aimed.any(1), -(-wrong).masked_fill(~aimed, ABSENT).logsumexp(1), ahead)
+    return ahead - as_logits(task, contest.right).logsumexp(1)
+
+
+def cross_entropy(task: Task, contest: Contest) -> Tensor:
+    """In a form whose gradient keeps its direction when the model is very sure."""
+    lead = as_logits(task, contest.wrong).logsumexp(1) - as_logits(task, contest.right).logsumexp(1)
+    return torch.nn.functional.softplus(lead)

@@ -1,0 +1,127 @@
+"""How a gradient becomes a step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pytest_vlprobust.attacks.descent import Walk, per_row
+
+TINY = 1e-30
+
+
+def _with_momentum(walk: Walk, gradient: Tensor, momentum: float, normalise: bool = True) -> Tensor:
+    if normalise:
+        gradient = gradient / per_row(gradient.abs().mean((1, 2, 3)).clamp(min=TINY))
+    walk.memory["velocity"] = momentum * walk.memory.get("velocity", 0) + gradient
+    return walk.memory["velocity"]
+
+
+@dataclass(frozen=True)
+class SignSteps:
+    """PGD and, with momentum, MIM."""
+
+    size: float
+    momentum: float = 0.0
+    normalise: bool = True
+    """Whether each gradient is scaled to a mean size of 1 before it joins the momentum."""
+
+    def step(self, walk: Walk, loss: Tensor, gradient: Tensor, step: int) -> Tensor:
+        if self.momentum:
+            gradient = _with_momentum(walk, gradient, self.momentum, self.normalise)
+        return walk.image.add(gradient.sign(), alpha=self.size)
+
+
+@dataclass(frozen=True)
+class Adam:
+    size: float
+    decays: tuple[float, float] = (0.9, 0.999)
+
+    def step(self, walk: Walk, loss: Tensor, gradient: Tensor, step: int) -> Tensor:
+        moments = []
+        for name, decay, value in zip(("mean", "square"), self.decays, (gradient, gradient.square()), strict=True):
+            walk.memory[name] = decay * walk.memory.get(name, 0) + (1 - decay) * value
+            moments.append(walk.memory[name] / (1 - decay ** (step + 1)))
+        # Gradients of an embedding's divergence are so small that the usual 1e-8 here would swamp them.
+        return walk.image + self.size * moments[0] / (moments[1].sqrt() + TINY)
+
+
+@dataclass(frozen=True)
+class AdaptiveSteps:
+    """Sign steps with momentum under APGD's rule (Croce and Hein 2020).
+
+    At each checkpoint, an image whose loss has stopped rising goes back to its best point and halves its step.
+    """
+
+    size: float
+    steps: int
+    momentum: float = 0.5
+
+    @cached_property
+    def windows(self) -> dict[int, int]:
+        """The checkpoints, each with the number of steps since the one before."""
+        window, shrink, least = (
+            max(int(share * self.steps), floor) for share, floor in ((0.22, 2), (0.03, 1), (0.06, 2))
+        )
+        found, at = {}, window
+        while at < self.steps:
+            found[at] = window
+            window = max(window - shrink, least)
+            at += window
+        return found
+
+    def step(self, walk: Walk, loss: Tensor, gradient: Tensor, step: int) -> Tensor:
+        state = walk.memory
+        if step == 0:
+            state |= {"size": torch.full_like(loss, self.size), "rises": torch.zeros_like(loss), "last": loss}
+            state |= {"best": loss, "best_image": walk.image, "best_gradient": gradient}
+            state |= {"best_at_checkpoint": loss, "halved": torch.ones_like(loss, dtype=torch.bool)}
+        better = loss > state["best"]
+        state["rises"] = state["rises"] + (loss > state["last"])
+        state["last"], state["best"] = loss, loss.where(better, state["best"])
+        state["best_image"] = walk.image.where(per_row(better), state["best_image"])
+        state["best_gradient"] = gradient.where(per_row(better), state["best_gradient"])
+        image = walk.image
+        if window := self.windows.get(step):
+            stalled = ~state["halved"] & (state["best"] <= state["best_at_checkpoint"])
+            halve = stalled | (state["rises"] <= 0.75 * window)
+            state["size"] = (state["size"] / 2).where(halve, state["size"])
+            state |= {"halved": halve, "best_at_checkpoint": state["best"], "rises": torch.zeros_like(loss)}
+            image = state["best_image"].where(per_row(halve), image)
+            gradient = state["best_gradient"].where(per_row(halve), gradient)
+        return image + per_row(state["size"]) * _with_momentum(walk, gradient, self.momentum).sign()
+
+
+@dataclass(frozen=True)
+class TowardsBoundary:
+    """Seeks the smallest perturbation that takes the loss above 0.
+
+    The perturbation is a radius times a direction in [-1, 1]. The direction takes sign steps that shrink, and the
+    radius is solved for where the loss, taken as linear, just crosses 0.
+    """
+
+    ceiling: float
+    steps: int
+    momentum: float = 0.5
+    first_turn: float = 0.8
+    most_growth: float = 2.0
+
+    def step(self, walk: Walk, loss: Tensor, gradient: Tensor, step: int) -> Tensor:
+        state = walk.memory
+        fresh = "radius" not in state
+        turn = 1.0 if fresh else self.first_turn * (1 - step / self.steps)
+        heading = _with_momentum(walk, gradient, self.momentum).sign()
+        direction = state["direction"] = (state.get("direction", 0) + turn * heading).clamp(-1, 1)
+        radius = before = state.get("radius", torch.zeros_like(loss))
+        # Newton's method, since pixels stop at 0 and 1.
+        for _ in range(3):
+            reached = (walk.clean + per_row(radius) * direction).clamp(0, 1)
+            free = torch.where(direction > 0, reached < 1, reached > 0)
+            slope = (gradient * direction * free).sum((1, 2, 3)).clamp(min=TINY)
+            predicted = loss + (gradient * (reached - walk.image)).sum((1, 2, 3))
+            radius = (radius - predicted / slope).clamp(0, self.ceiling)
+        if not fresh:
+            radius = radius.clamp(before / self.most_growth, before * self.most_growth)
+        state["radius"] = radius
+        return walk.clean + per_row(radius) * direction

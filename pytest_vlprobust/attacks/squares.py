@@ -1,0 +1,61 @@
+"""A search that needs no gradient, after the Square Attack (Andriushchenko et al. 2020)."""
+
+from collections.abc import Sequence
+from math import sqrt
+
+import torch
+from torch import Tensor
+
+from pytest_vlprobust.attacks.chase import Aim, Chase, still_standing
+from pytest_vlprobust.attacks.descent import Walk, per_row
+from pytest_vlprobust.attacks.problem import Problem
+from pytest_vlprobust.models.runner import batched
+
+STAGE = "gradient-free"
+FIRST_AREA = 0.3
+HALVINGS = 5
+
+
+def search_squares(problem: Problem, aims: Sequence[Aim], tries: int) -> None:
+    """Start from vertical stripes, paint ever smaller squares, and keep each one that helps."""
+    for batch in batched(aims, problem.search.batch.images):
+        if tries and (some := still_standing(problem, batch)):
+            _search(problem, some, tries)
+
+
+def _search(problem: Problem, aims: Sequence[Aim], tries: int) -> None:
+    walk, search = Walk.around(problem, [aim.row for aim in aims]), Chase(problem, aims, STAGE)
+    device = walk.clean.device
+    generators = [problem.generator(aim.row, STAGE, aim.queries) for aim in aims]
+    # For each try: where the square is, and the side of the ball that each channel takes.
+    walk.memory["draws"] = torch.stack([torch.rand(tries, 5, generator=each, device=device) for each in generators])
+    stripes = problem.uniform([aim.row for aim in aims], STAGE)[:, :, :1] > 0.5
+    proposal = walk.upper.where(stripes, walk.lower)
+    for attempt in range(tries):
+        if attempt:
+            draws = walk.memory["draws"][:, attempt]
+            paint = walk.upper.where(draws[:, 2:, None, None] > 0.5, walk.lower)
+            area = FIRST_AREA / 2 ** (HALVINGS * attempt / tries)
+            proposal = paint.where(_squares(draws[:, :2], area, walk.clean.shape[2:]), walk.image)
+        images = problem.on_grid(proposal)
+        loss, kept = search.watch(images, problem.search.see(images))
+        # An equal loss is accepted, so that the search can cross flat ground.
+        better = loss >= walk.memory.get("best", loss)
+        walk.image = proposal.where(per_row(better), walk.image)
+        walk.memory["best"] = loss.where(better, walk.memory.get("best", loss))
+        if not kept:
+            return
+        if len(kept) < len(loss):
+            walk.keep(kept)
+            search.keep(kept)
+    search.finish()
+
+
+def _squares(places: Tensor, area: float, size: Sequence[int]) -> Tensor:
+    """B x 1 x H x W masks."""
+    spans = []
+    for place, length in zip(places.T, size, strict=True):
+        side = max(round(sqrt(area) * length), 1)
+        offsets = torch.arange(length, device=places.device) - (place * (length - side + 1)).long()[:, None]
+        spans.append((offsets >= 0) & (offsets < side))
+    return spans[0][:, None, :, None] & spans[1][:, None, None, :]

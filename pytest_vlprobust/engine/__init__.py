@@ -1,0 +1,27 @@
+"""Running an evaluation: batching, precision, the cache, and local or Ray execution."""
+
+from typing import Any
+
+from torch import nn
+
+from pytest_vlprobust.data import load_data
+from pytest_vlprobust.engine.evaluation import Evaluation
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.gate.results import Result
+from pytest_vlprobust.models import load_model
+from pytest_vlprobust.spec import Limits, Run, Spec, take
+
+__all__ = ["evaluate"]
+
+
+def evaluate(model: nn.Module | str, data: Any = "sample", **arguments: Any) -> Result:
+    """Attack a model and measure what breaks. No limit is applied: `Result.check` does that.
+
+    The arguments are the marker's, and `seed`, `device`, `precision`, `batch_size`, `cache_dir` and `ray`.
+    """
+    if limits := take(Limits, arguments):
+        raise InputError(f"evaluate() applies no limit. Give {', '.join(limits)} to the result's check().")
+    run = Run(**take(Run, arguments))
+    spec = Spec.parse(arguments)
+    dataset = load_data(data, task=spec.task)
+    return Evaluation(load_model(model, spec.task) if isinstance(model, str) else model, dataset, spec, run).result()

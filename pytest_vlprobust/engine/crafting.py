@@ -1,0 +1,151 @@
+"""Running an attack on one chunk of cases. Local and Ray runs both go through here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from pytest_vlprobust.attacks import Attack, Problem
+from pytest_vlprobust.attacks.base import traits_of
+from pytest_vlprobust.attacks.problem import Candidate
+from pytest_vlprobust.engine.session import Session
+from pytest_vlprobust.models.pixels import as_pixels, to_levels
+from pytest_vlprobust.models.runner import Runner, batched
+from pytest_vlprobust.tasks.base import Case, Outcome, QueryId, Task
+
+RANDOM_DRAWS = 8
+FLOAT16_LOSS_SCALE = 1024.0
+# Compiling takes about as long as gradients with this many bytes of activations in all.
+WORTH_COMPILING_BYTES = 3e13
+
+
+@dataclass(frozen=True)
+class Crafted:
+    case: Case
+    image: NDArray[Any]
+    distance: float
+    stage: str
+    queries: tuple[QueryId, ...]
+    """The queries that this is the witness of."""
+    outcomes: Mapping[QueryId, Outcome] | None = None
+    """Set only where this process's own judge has scored it."""
+
+
+@dataclass
+class Chunk:
+    crafted: list[Crafted] = field(default_factory=list)
+    doubts: dict[Case, str] = field(default_factory=dict)
+
+
+class Crafter:
+    def __init__(self, session: Session, attack: Attack, kinds: tuple[str, ...]) -> None:
+        """`session` is the model to craft on, which in a transfer attack is not the one under test."""
+        self.session, self.attack, self.traits = session, attack, traits_of(attack)
+        self.task: Task = session.task(kinds)
+        self.blind = session.spec.gallery == "attacked" or session.spec.source is not None
+        self.clean_outcomes: Mapping[QueryId, Outcome] | None = None
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self.traits.changes_image and self.traits.family != "corruption" and self.session.spec.eps > 0
+
+    @cached_property
+    def search(self) -> Runner:
+        session = self.session
+        if self.traits.family == "corruption":
+            return session.judge
+        if self.traits.stops_early and session.precision == "fp32" and session.device.type == "cpu":
+            # Searching with the judge's own pass saves judging the same image again.
+            if not session.probe.masking:
+                session.judge.last_seen = {}
+            return session.plain_search
+        search = session.fast_search
+        work = session.count * getattr(self.attack, "steps", 10) * session.probe.bytes_per_image
+        if session.device.type == "cuda" and work > WORTH_COMPILING_BYTES and hasattr(search.model, "compile_blocks"):
+            search.model.compile_blocks()
+        return search
+
+    def chunks(self) -> list[Sequence[Case]]:
+        session = self.session
+        size = session.batch.images
+        if self.traits.stops_early and session.device.type == "cpu" and size <= 8 and not session.run.batch_size:
+            # A large model gains little from a batch on a CPU, and a batch goes on until its last image breaks.
+            size = max(size // 4, 1)
+        return list(batched([case for sample in range(session.count) for case in self.task.cases(sample)], size))
+
+    def _problem(self, cases: Sequence[Case], search: Runner) -> Problem:
+        session = self.session
+        return Problem(
+            self.task,
+            cases,
+            session.pixels([case.sample for case in cases]),
+            search,
+            session.spec,
+            session.run.seed,
+            bounded=self.traits.family != "corruption",
+            blind=self.blind,
+            draws=RANDOM_DRAWS if self.needs_gradient and session.probe.is_random else 1,
+            loss_scale=FLOAT16_LOSS_SCALE if search.label == "fp16" else 1.0,
+            known_outcomes=self.clean_outcomes,
+        )
+
+    def craft(self, cases: Sequence[Case]) -> Chunk:
+        def in_batches() -> Chunk:
+            parts = [self._craft(some) for some in batched(cases, self.session.batch.images)]
+            doubts = {case: reason for part in parts for case, reason in part.doubts.items()}
+            return Chunk([crafted for part in parts for crafted in part.crafted], doubts)
+
+        return self.session.batch.halving(in_batches)
+
+    def _craft(self, cases: Sequence[Case]) -> Chunk:
+        chunk = self._run(self._problem(cases, self.search))
+        if chunk.doubts and not self.search.label.startswith("fp32"):
+            # Half precision may be what lost the gradient.
+            chunk = self._run(self._problem(cases, self.session.plain_search))
+        return chunk
+
+    def _run(self, problem: Problem) -> Chunk:
+        # Nothing carries over between chunks, so a chunk gives the same result wherever and whenever it is run.
+        self.session.seed_model(problem.cases)
+        problem.search.forget()
+        self.task.judge.forget()
+        with torch.set_grad_enabled(self.traits.family == "custom"):
+            inputs = self.attack.run(problem)
+        rows, doubts = range(len(problem.cases)), {problem.cases[row]: why for row, why in problem.doubts.items()}
+        if inputs is None:
+            served: dict[Candidate, dict[QueryId, Outcome]] = {}
+            for query, (candidate, outcome) in problem.attempts.items():
+                served.setdefault(candidate, {})[query] = outcome
+            crafted = self._package(list(served), [tuple(outcomes) for outcomes in served.values()])
+            if not self.blind:
+                crafted = [replace(each, outcomes=found) for each, found in zip(crafted, served.values(), strict=True)]
+            return Chunk(crafted, doubts)
+        images = problem.images if inputs.images is None else inputs.images
+        # The attack had the clean images in its hands, so the budget is measured from a fresh copy.
+        candidates = self._problem(problem.cases, problem.search).admit(
+            rows, images, inputs.texts or problem.texts, "attack"
+        )
+        return Chunk(self._package(candidates, [tuple(self.task.queries(case)) for case in problem.cases]), doubts)
+
+    def readmit(self, cases: Sequence[Case], chunk: Chunk) -> Chunk:
+        """Hold inputs from a cache or another process to the budget, and drop any score that came with them."""
+        row_of = {(case.sample, case.slots): row for row, case in enumerate(cases)}
+        problem, crafted = self._problem(cases, self.task.judge), []
+        for some in batched(chunk.crafted, self.session.batch.images):
+            rows = [row_of[each.case.sample, each.case.slots] for each in some]
+            images = as_pixels([each.image for each in some], self.session.device)
+            candidates = problem.admit(rows, images, [each.case.texts for each in some], "")
+            staged = [replace(candidate, stage=each.stage) for candidate, each in zip(candidates, some, strict=True)]
+            crafted += self._package(staged, [each.queries for each in some])
+        return Chunk(crafted, chunk.doubts)
+
+    def _package(self, candidates: Sequence[Candidate], queries: Sequence[tuple[QueryId, ...]]) -> list[Crafted]:
+        if not candidates:
+            return []
+        images = torch.stack([candidate.image for candidate in candidates])
+        arrays = (to_levels(images) if self.session.spec.quantize else images).cpu().numpy()
+        rows = zip(candidates, arrays, queries, strict=True)
+        return [Crafted(each.case, array, each.distance, each.stage, theirs) for each, array, theirs in rows]

@@ -1,0 +1,156 @@
+"""A look at the model before it is attacked: what it is, and whether its gradient can be trusted."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from xxhash import xxh3_128
+
+from pytest_vlprobust.models.pixels import preprocess
+from pytest_vlprobust.models.runner import Runner
+from pytest_vlprobust.spec import LEVELS
+from pytest_vlprobust.tasks.gallery import check_finite
+
+TEXTS = ("A Dog, running; past 2 caf\u00e9s!", "a very " + "long and winding " * 30 + "road")
+SMALL_STEP = 0.1 / LEVELS
+TOLERATED_ERROR = 0.5
+LEAST_AGREEMENT = 0.7
+
+
+def digest(*parts: object) -> str:
+    hasher = xxh3_128()
+    for part in parts:
+        if isinstance(part, Tensor):
+            hasher.update(ascii((part.dtype, part.shape)).encode())
+            hasher.update(part.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        else:
+            hasher.update(ascii(part).encode())
+    return hasher.hexdigest()
+
+
+def weights_digest(model: nn.Module) -> str:
+    return digest(*(part for named in (*model.named_parameters(), *model.named_buffers()) for part in named))
+
+
+class Probe:
+    """Runs one real image, moved off the 8-bit grid, through each path from the pixels to a score."""
+
+    def __init__(self, runner: Runner, task: str, image: Tensor) -> None:
+        self.runner, self.task = runner, task
+        self._generator = torch.Generator().manual_seed(0)
+        self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + 0.8 / LEVELS * (self._random(image.shape) - 0.5)
+        self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
+        self.outputs = [check_finite(output, "outputs") for output in self._run(runner, self.point)]
+        self._texts = check_finite(self._read(), "text embeddings")
+        self._weights = [self._random(output.shape[1:]) - 0.5 for output in self.outputs]
+        self.bytes_per_image = 0
+        self.gradients = self.gradients_of(runner)
+
+    def _random(self, shape: Sequence[int]) -> Tensor:
+        return torch.rand(shape, generator=self._generator).to(self.runner.device)
+
+    def _read(self) -> Tensor:
+        return self.runner.encode_texts(TEXTS) if self.runner.aligned else self.runner.text_tokens(TEXTS)[0]
+
+    def _run(self, runner: Runner, images: Tensor) -> list[Tensor]:
+        seen = runner.see(images)
+        outputs = [seen.embedding] if self.task in ("retrieval", "classification") else []
+        if runner.fused:
+            head = runner.model.entailment_logits if self.task == "entailment" else runner.model.match_logit
+            texts = runner.pair([TEXTS[:1]] * len(images))
+            outputs.append(runner.over_pairs(lambda *inputs: head(runner.pooled(*inputs)), seen.tokens, texts))
+        return [output.reshape(len(images), -1) for output in outputs]
+
+    def gradients_of(self, runner: Runner) -> list[Tensor] | None:
+        """For each path, the gradient of a fixed mix of its outputs. None if a path has none."""
+        saved: dict[int, int] = {}
+        weights = {tensor.untyped_storage().data_ptr() for tensor in runner.model.parameters()}
+
+        def count(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        point = self.point.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                    outputs = self._run(runner, point)
+                self.bytes_per_image = self.bytes_per_image or sum(saved[at] for at in saved.keys() - weights)
+                scores = [output @ mix for output, mix in zip(outputs, self._weights, strict=True)]
+                return [torch.autograd.grad(score.sum(), point, retain_graph=True)[0] for score in scores]
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            # The same pass has run with no gradient, so the gradient is what failed.
+            return None
+
+    def agrees_with(self, runner: Runner) -> bool:
+        """Whether another way of running the model gives much the same gradients."""
+        theirs = self.gradients_of(runner)
+        if theirs is None or self.gradients is None:
+            return False
+        pairs = zip(theirs, self.gradients, strict=True)
+        return all(torch.cosine_similarity(a.flatten(), b.flatten(), 0, eps=1e-30) > LEAST_AGREEMENT for a, b in pairs)
+
+    @cached_property
+    def behaviour(self) -> str:
+        """A digest of what the model does, which shows changes to its code that its weights do not."""
+        photo = Image.fromarray(
+            torch.randint(256, (150, 211, 3), generator=torch.Generator().manual_seed(0)).byte().numpy()
+        )
+        # A GPU adds up gradients in no fixed order, so they are compared to three digits.
+        gradients = [
+            [f"{value:.2e}" for value in (self._directions * gradient).sum((1, 2, 3)).tolist()]
+            for gradient in self.gradients or ()
+        ]
+        reranking = [getattr(self.runner.model, name, None) for name in ("rerank_depth", "rerank_adds_cosine")]
+        return digest(*self.outputs, self._texts, gradients, reranking, preprocess(self.runner.model, photo))
+
+    @cached_property
+    def is_random(self) -> bool:
+        pairs = zip([*self._run(self.runner, self.point), self._read()], [*self.outputs, self._texts], strict=True)
+        return any((again - first).norm() > 1e-5 * first.norm() for again, first in pairs)
+
+    @cached_property
+    def masking(self) -> str | None:
+        """Why a gradient attack cannot be trusted on this model, if there is a reason."""
+        if self.is_random:
+            return "the model's outputs are random, so each gradient is only a guess"
+        if self.gradients is None:
+            return "the gradient is cut before it reaches the pixels (by detach, no_grad, NumPy or a JPEG step)"
+        if not all(gradient.isfinite().all() for gradient in self.gradients):
+            return "the gradient is NaN or infinite"
+        if not all(gradient.any() for gradient in self.gradients):
+            return "the gradient is zero (the input is rounded, or the outputs are saturated)"
+        directions = torch.cat([*(gradient.sign() for gradient in self.gradients), self._directions])
+        moved = self._run(self.runner, self.point + SMALL_STEP * directions)
+        if any(
+            _is_saturated(before[0], after[path])
+            for path, (before, after) in enumerate(zip(self.outputs, moved, strict=True))
+        ):
+            return "the outputs are saturated, so most of them have no gradient"
+        if self._predicts(
+            directions, [(after - before) / SMALL_STEP for after, before in zip(moved, self.outputs, strict=True)]
+        ):
+            return None
+        # A model that rounds its input and supplies the gradient itself responds only to whole levels.
+        ahead, behind = (self._run(self.runner, self.point + sign * directions / LEVELS) for sign in (1, -1))
+        if self._predicts(directions, [(one - other) * LEVELS / 2 for one, other in zip(ahead, behind, strict=True)]):
+            return None
+        return "the gradient does not predict the outputs (part of the model is hidden from it, or saturated)"
+
+    def _predicts(self, directions: Tensor, slopes: list[Tensor]) -> bool:
+        for path, (gradient, slope) in enumerate(zip(self.gradients or (), slopes, strict=True)):
+            errors = (slope @ self._weights[path] - (directions * gradient).sum((1, 2, 3))).abs()
+            along, across = errors[path] / gradient.abs().sum(), errors[-len(self._directions) :] / gradient.norm()
+            if not max(along, across.max()) <= TOLERATED_ERROR:
+                return False
+        return True
+
+
+def _is_saturated(before: Tensor, after: Tensor) -> bool:
+    """Whether most outputs changed only by the common factor that scaling to unit length brings."""
+    ratios = (after / before)[before != 0]
+    return len(ratios) >= 4 and bool(((ratios - ratios.median()).abs() < 3e-7).float().mean() > 0.6)

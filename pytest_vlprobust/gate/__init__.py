@@ -1,0 +1,1 @@
+"""Results, statistics, limits and baselines: plain data, with no torch."""

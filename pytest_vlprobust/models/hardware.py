@@ -1,0 +1,85 @@
+"""The device, the precision of the search, and how much goes through the model at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import torch
+
+from pytest_vlprobust.errors import InputError
+
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Larger batches are no faster on a CPU, and their activations fall out of its caches.
+CPU_BATCH_BYTES = 640 << 20
+GPU_SHARE_FOR_A_BATCH = 0.3
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        present = device.type == "cpu" or (device.index or 0) < torch.get_device_module(device).device_count()
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}. Use auto, cpu, cuda, cuda:N or mps.") from None
+    if not present:
+        raise InputError(f"device {name!r} is not available on this machine. Use --vlp-device=auto or cpu.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """Half precision only where the hardware has it: emulated, it is many times slower than float32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes to plan with. Never what is free just now: batch sizes, and so results, must not depend on other jobs."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return 4 << 30
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+
+
+@dataclass
+class BatchSize:
+    """The most images, and the most texts, that the model is given in one call."""
+
+    images: int
+    texts: int
+
+    @classmethod
+    def fitted(cls, device: torch.device, bytes_per_image: float) -> Self:
+        """From the activations that one image's gradient needs."""
+        on_gpu = device.type == "cuda"
+        budget = GPU_SHARE_FOR_A_BATCH * total_memory(device) if on_gpu else CPU_BATCH_BYTES
+        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 256 if on_gpu else 64)
+        images = 1 << fit.bit_length() - 1
+        return cls(images, min(max(images * 16, 64), 2048) if on_gpu else max(images * 4, 64))
+
+    def halving(self, work: Callable[[], T]) -> T:
+        """Do `work`, which must read this batch size, again at half the size each time that memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                # Only CUDA has an exception type for it.
+                if not isinstance(error, torch.OutOfMemoryError) and not any(
+                    phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
+                ):
+                    raise
+            if self.images == self.texts == 1:
+                raise InputError("the device ran out of memory at a batch size of 1. Free it, or use another device.")
+            self.images, self.texts = max(self.images // 2, 1), max(self.texts // 2, 1)
+            torch.cuda.empty_cache()

@@ -1,0 +1,106 @@
+"""A data set's images at the model's size, as 8-bit tensors."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from pytest_vlprobust.data import Dataset
+from pytest_vlprobust.data.images import open_image
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.models.hardware import total_memory
+from pytest_vlprobust.spec import LEVELS
+
+SHARE_OF_MEMORY_KEPT = 1 / 64
+
+
+def input_size(model: Any) -> tuple[int, int]:
+    height, width = (model.image_size,) * 2 if isinstance(model.image_size, int) else model.image_size
+    return height, width
+
+
+def to_levels(pixels: Tensor) -> Tensor:
+    return (pixels * LEVELS).round().to(torch.uint8)
+
+
+def to_unit_range(image: Tensor) -> Tensor:
+    """Float pixels, from either 8-bit levels or float pixels."""
+    return image / LEVELS if image.dtype == torch.uint8 else image
+
+
+def as_pixels(images: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    return to_unit_range(torch.from_numpy(np.stack(images)).to(device))
+
+
+def resize(pixels: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
+    """Bicubic resizing as two matrix products, whose gradient is quick and, on a GPU too, deterministic."""
+    rows, columns = (
+        resize_matrix(*sides, antialias, pixels.device) for sides in zip(pixels.shape[2:], size, strict=True)
+    )
+    return (rows @ pixels @ columns.T).clamp(0, 1)
+
+
+@lru_cache(maxsize=64)
+def resize_matrix(before: int, after: int, antialias: bool = False, device: torch.device | None = None) -> Tensor:
+    """The after x before matrix of bicubic resizing along one axis."""
+    identity = torch.eye(before)[None, None]
+    return functional.interpolate(identity, (after, before), mode="bicubic", antialias=antialias)[0, 0].to(device)
+
+
+def preprocess(model: Any, image: Image.Image) -> Tensor:
+    """3 x H x W levels."""
+    height, width = input_size(model)
+    if not hasattr(model, "preprocess"):
+        return torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BICUBIC))).permute(2, 0, 1)
+    pixels = model.preprocess(image)
+    if not isinstance(pixels, Tensor) or pixels.shape != (3, height, width):
+        got = tuple(pixels.shape) if isinstance(pixels, Tensor) else type(pixels).__name__
+        raise InputError(f"preprocess must return a tensor of 3 x {height} x {width}, and returned {got}.")
+    # NumPy, since torch would start its own threads inside each loading thread.
+    values = pixels.detach().float().numpy(force=True)
+    if not (values.min() >= 0 and values.max() <= 1):
+        raise InputError(
+            f"preprocess returned values from {values.min():.3g} to {values.max():.3g}, and eps is measured on [0, 1]. "
+            "Move the normalisation from preprocess into the model."
+        )
+    return torch.from_numpy(np.rint(values * LEVELS).astype(np.uint8))
+
+
+class Pixels:
+    """Decodes in parallel, ahead of need, and keeps a bounded number of images."""
+
+    def __init__(self, model: Any, data: Dataset, device: torch.device) -> None:
+        self.model, self.data, self.device = model, data, device
+        height, width = input_size(model)
+        self._room = int(SHARE_OF_MEMORY_KEPT * total_memory(device)) // (3 * height * width)
+        self._pool = ThreadPoolExecutor(max(torch.get_num_threads(), 2))
+        self._jobs: dict[int, Future[Tensor]] = {}
+
+    def _decode(self, position: int) -> Tensor:
+        return preprocess(self.model, open_image(self.data[position].image))
+
+    def prefetch(self, positions: Sequence[int]) -> None:
+        for position in positions:
+            if position not in self._jobs and position < len(self.data):
+                self._jobs[position] = self._pool.submit(self._decode, position)
+
+    def levels(self, positions: Sequence[int]) -> Tensor:
+        """B x 3 x H x W, on the CPU."""
+        self.prefetch(positions)
+        images = [self._jobs[position].result() for position in positions]
+        for position in positions:
+            if position >= self._room:
+                self._jobs.pop(position, None)
+        batch = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        return torch.stack(images, out=batch)
+
+    def __call__(self, positions: Sequence[int]) -> Tensor:
+        """B x 3 x H x W in [0, 1], on the device."""
+        return to_unit_range(self.levels(positions).to(self.device, non_blocking=self.device.type == "cuda"))

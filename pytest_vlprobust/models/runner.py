@@ -1,0 +1,213 @@
+"""A model as tasks and attacks call it: in batches, with unit embeddings, at one precision."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from xxhash import xxh3_128_intdigest
+
+from pytest_vlprobust.errors import InputError, UnsupportedTaskError
+from pytest_vlprobust.models.hardware import BatchSize
+
+T = TypeVar("T")
+
+_DUAL = ("encode_image", "encode_text")
+_FUSED = ("image_tokens", "text_tokens", "fuse")
+METHODS_FOR = {
+    "retrieval": _DUAL,
+    "classification": _DUAL,
+    "entailment": (*_FUSED, "entailment_logits"),
+    "grounding": (*_FUSED, "match_logit", "fuse_with_attention"),
+}
+RECENT_TEXTS = 50_000
+
+
+def check_can_do(model: object, task: str) -> None:
+    if not hasattr(model, "image_size"):
+        raise InputError(f"{type(model).__name__} has no image_size: give it an int, or a height and a width.")
+    if lack := _missing(model, task):
+        raise UnsupportedTaskError(f"{type(model).__name__} cannot do {task}: {lack}.")
+
+
+def fuses(model: object, task: str) -> bool:
+    """Whether the task goes through the model's fusion encoder."""
+    heads = ("match_logit",) if task == "retrieval" else ()
+    return task != "classification" and all(hasattr(model, name) for name in (*_FUSED, *heads))
+
+
+def _missing(model: object, task: str) -> str | None:
+    if methods := [name for name in METHODS_FOR[task] if not hasattr(model, name)]:
+        return f"it has no {', '.join(methods)}"
+    return None if task in getattr(model, "tasks", METHODS_FOR) else "its weights have no head for that"
+
+
+def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def pad_tokens(tokens: Tensor, length: int) -> Tensor:
+    """Pad T x L, or T x L x W, on the right with zeros."""
+    return functional.pad(tokens, (0, 0) * (tokens.dim() - 2) + (0, length - tokens.shape[1]))
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a model made of B images. A part that the model or the task has no use for is B x 0."""
+
+    embedding: Tensor
+    """B x D, of unit length."""
+    tokens: Tensor
+    """B x N x W."""
+
+    def __getitem__(self, rows: Tensor | slice | list[int]) -> "Seen":
+        return Seen(self.embedding[rows], self.tokens[rows])
+
+    def detach(self) -> "Seen":
+        return Seen(self.embedding.detach(), self.tokens.detach())
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> "Seen":
+        if len(parts) == 1:
+            return parts[0]
+        return Seen(torch.cat([part.embedding for part in parts]), torch.cat([part.tokens for part in parts]))
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Encoded texts for each of B images, filled up to T each by repeats, ready to be fused many times."""
+
+    states: Tensor
+    """B x T x L x W."""
+    mask: Tensor
+    """B x T x L."""
+    real: Tensor
+    """Which of the B * T are not repeats."""
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Any,
+        task: str,
+        device: torch.device,
+        batch: BatchSize,
+        *,
+        padded: bool = False,
+        label: str = "fp32",
+        around: Callable[[Tensor | None], AbstractContextManager[object]] = nullcontext,
+        prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels,
+    ) -> None:
+        """`around` is entered for each call of the model, given its pixels if any. `prepare` maps pixels before that."""
+        self.model = model.for_task(task, padded=padded) if hasattr(model, "for_task") else model
+        self.device, self.batch, self.around, self.prepare = device, batch, around, prepare
+        self.label = label
+        self.last_seen: dict[int, Seen] | None = None
+        """Where set, a pass with no gradient reuses the pass before it, for the images that were in it."""
+        self.fused = fuses(model, task)
+        self.aligned = not self.fused or not _missing(model, "retrieval")
+        self._recent_texts: dict[str, Tensor] = {}
+
+    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def see(self, pixels: Tensor) -> Seen:
+        digests = (
+            []
+            if self.last_seen is None
+            else [xxh3_128_intdigest(image.contiguous().numpy().data) for image in pixels.detach()]
+        )
+        if self.last_seen and not torch.is_grad_enabled() and self.last_seen.keys() >= set(digests):
+            return Seen.join([self.last_seen[digest] for digest in digests])
+        seen = Seen.join([self._see(self.prepare(part)) for part in pixels.split(self.batch.images)])
+        if digests:
+            self.last_seen = {digest: seen.detach()[row : row + 1] for row, digest in enumerate(digests)}
+        return seen
+
+    def _see(self, pixels: Tensor) -> Seen:
+        nothing = pixels.new_empty(len(pixels), 0)
+        with self.around(pixels):
+            tokens = self.model.image_tokens(pixels).float() if self.fused else nothing
+            if not self.aligned:
+                return Seen(nothing, tokens)
+            if self.fused and hasattr(self.model, "pool_image"):
+                return Seen(_unit("pool_image", self.model.pool_image(tokens), len(pixels)), tokens)
+            return Seen(_unit("encode_image", self.model.encode_image(pixels), len(pixels)), tokens)
+
+    def encode_texts(self, texts: Sequence[str]) -> Tensor:
+        """T x D, of unit length."""
+        # Texts of like length share a batch, so that little of it is padding.
+        order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        parts = []
+        with self.around(None), torch.no_grad():
+            for indices in batched(order, self.batch.texts):
+                encoded = self.model.encode_text([texts[index] for index in indices])
+                parts.append(_unit("encode_text", encoded, len(indices)).to(self.device))
+        return torch.cat(parts)[self.tensor(order).argsort()]
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """`encode_texts`, but a text that was encoded lately is not encoded again."""
+        if len(self._recent_texts) > RECENT_TEXTS:
+            self.forget()
+        if new := [text for text in dict.fromkeys(texts) if text not in self._recent_texts]:
+            self._recent_texts.update(zip(new, self.encode_texts(new).unbind(), strict=True))
+        return torch.stack([self._recent_texts[text] for text in texts])
+
+    def forget(self) -> None:
+        self._recent_texts.clear()
+        if self.last_seen:
+            self.last_seen.clear()
+
+    def text_tokens(self, texts: Sequence[str], *, unimodal: bool = False) -> tuple[Tensor, Tensor]:
+        """T x L x W states and their T x L mask: the text encoder's output if `unimodal`, else what `fuse` takes."""
+        encode = getattr(self.model, "text_encoder_tokens" if unimodal else "text_tokens", self.model.text_tokens)
+        with self.around(None), torch.no_grad():
+            parts = [encode(list(part)) for part in batched(texts, self.batch.texts)]
+        length = max(mask.shape[1] for _, mask in parts)
+        states, masks = ([pad_tokens(part, length) for part in column] for column in zip(*parts, strict=True))
+        return torch.cat(states).float(), torch.cat(masks).bool()
+
+    def pair(self, texts_of_images: Sequence[Sequence[str]]) -> Pairing:
+        most = max(map(len, texts_of_images))
+        unique = {text: None for texts in texts_of_images for text in texts}
+        row_of = {text: row for row, text in enumerate(unique)}
+        states, mask = self.text_tokens(list(unique))
+        rows = self.tensor(
+            [[row_of[texts[min(at, len(texts) - 1)]] for at in range(most)] for texts in texts_of_images]
+        )
+        real = [image * most + at for image, texts in enumerate(texts_of_images) for at in range(len(texts))]
+        return Pairing(states[rows], mask[rows], self.tensor(real))
+
+    def over_pairs(self, compute: Callable[[Tensor, Tensor, Tensor], Tensor], tokens: Tensor, texts: Pairing) -> Tensor:
+        """Call `compute` as `fuse` is called, a batch at a time. Returns one row for each real pair."""
+        images_at_once = min(max(self.batch.texts // texts.mask.shape[1], 1), self.batch.images)
+        parts = []
+        with self.around(None):
+            for images, states, mask in zip(
+                *(part.split(images_at_once) for part in (tokens, texts.states, texts.mask)), strict=True
+            ):
+                for some, their_mask in zip(
+                    states.split(self.batch.texts, 1), mask.split(self.batch.texts, 1), strict=True
+                ):
+                    parts.append(compute(images, some.flatten(0, 1), their_mask.flatten(0, 1)).float())
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return joined if len(joined) == len(texts.real) else joined[texts.real]
+
+    def pooled(self, tokens: Tensor, states: Tensor, mask: Tensor) -> Tensor:
+        """The fused class tokens."""
+        if hasattr(self.model, "fuse_pooled"):
+            return self.model.fuse_pooled(tokens, states, mask)  # type: ignore[no-any-return]
+        return self.model.fuse(tokens, states, mask)[:, 0]  # type: ignore[no-any-return]
+
+    def match(self, tokens: Tensor, texts: Pairing) -> Tensor:
+        return self.over_pairs(lambda *inputs: self.model.match_logit(self.pooled(*inputs)), tokens, texts)
+
+
+def _unit(method: str, embedding: object, count: int) -> Tensor:
+    if not isinstance(embedding, Tensor) or embedding.dim() != 2 or len(embedding) != count:
+        got = f"shape {tuple(embedding.shape)}" if isinstance(embedding, Tensor) else type(embedding).__name__
+        raise InputError(f"{method} must return a tensor of {count} x D for {count} inputs, and returned {got}.")
+    return functional.normalize(embedding.float(), dim=1)

@@ -1,0 +1,1 @@
+"""Changes to images and texts, shared by the attacks and the Hypothesis strategies."""

@@ -1,0 +1,60 @@
+"""The models and data sets of one pytest run, each loaded once."""
+
+from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
+
+import pytest
+from torch import nn
+
+from pytest_vlprobust.data import Dataset, load_data
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.models import load_model
+from pytest_vlprobust.models.hardware import choose_device
+from pytest_vlprobust.plugin import options, workers
+from pytest_vlprobust.plugin.collection import Choice
+from pytest_vlprobust.spec import Run
+
+MODELS_HELD = 3
+
+
+class Bench:
+    def __init__(self, config: pytest.Config) -> None:
+        self.settings = options.settings(config)
+        self._load_model = lru_cache(MODELS_HELD)(load_model)
+        self._load_data = lru_cache(None)(load_data)
+        self.origins: WeakKeyDictionary[object, Choice] = WeakKeyDictionary()
+        """Of what was loaded here. Anything else came from the user's own fixture."""
+
+    @cached_property
+    def run(self) -> Run:
+        run = workers.take_share(self.settings.run)
+        choose_device(run.device)
+        return run
+
+    def model(self, choice: Choice) -> nn.Module:
+        spec = choice.spec or self._only_model(choice.task)
+        self.run  # noqa: B018  # A GPU that is not there should not wait for a download.
+        # Zero-shot classification uses the retrieval checkpoint.
+        model = self._load_model(spec, "retrieval" if choice.task == "classification" else choice.task)
+        self.origins[model] = Choice(spec, choice.task)
+        return model
+
+    def _only_model(self, task: str) -> str:
+        specs = self.settings.models(task)
+        if not specs:
+            raise InputError(
+                f"there is no model to test on {task}. Pass --vlp-model=SPEC (such as siglip, or hf:DIR), "
+                "set vlp_model in the ini file, or override the vlp_model fixture."
+            )
+        if len(specs) > 1:
+            raise InputError("this test cannot be repeated for each --vlp-model. Name one with model= on its marker.")
+        return specs[0]
+
+    def data(self, choice: Choice) -> Dataset:
+        spec = choice.spec or self.settings.data(choice.task)
+        if spec == "sample":
+            data = self._load_data(spec)
+        else:
+            data = self._load_data(spec, task=choice.task, images=self.settings.images)
+        self.origins[data] = Choice(spec, choice.task)
+        return data

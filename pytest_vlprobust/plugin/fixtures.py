@@ -1,0 +1,114 @@
+"""The fixtures, and the verdict at the end of a test's call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+import pytest
+
+from pytest_vlprobust.errors import InconclusiveError, InputError
+from pytest_vlprobust.plugin.collection import Choice
+from pytest_vlprobust.plugin.marker import MARKER
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from pytest_vlprobust.data import Dataset
+    from pytest_vlprobust.gate.results import Result
+    from pytest_vlprobust.plugin.bench import Bench
+    from pytest_vlprobust.plugin.trials import Trial
+
+TRIALS = pytest.StashKey["list[Trial]"]()
+_BENCH = pytest.StashKey["Bench"]()
+
+
+def _bench(config: pytest.Config) -> Bench:
+    from pytest_vlprobust.plugin.bench import Bench
+
+    if _BENCH not in config.stash:
+        config.stash[_BENCH] = Bench(config)
+    return config.stash[_BENCH]
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+@pytest.fixture(scope="session")
+def vlp_model(request: pytest.FixtureRequest) -> nn.Module:
+    """The model under test, from --vlp-model. A conftest may override it."""
+    with _without_traceback():
+        return _bench(request.config).model(getattr(request, "param", Choice(None)))
+
+
+@pytest.fixture(scope="session")
+def vlp_data(request: pytest.FixtureRequest) -> Dataset:
+    """The data, from --vlp-data, else the sample set. A conftest may override it."""
+    with _without_traceback():
+        return _bench(request.config).data(getattr(request, "param", Choice(None)))
+
+
+@pytest.fixture(autouse=True)
+def _vlp_gate(request: pytest.FixtureRequest) -> None:
+    """Loads what a marked test needs, so that a problem there is an error and a weak model is a failure."""
+    if request.node.get_closest_marker(MARKER):
+        from pytest_vlprobust.plugin.trials import plan_trials
+
+        with _without_traceback():
+            request.node.stash[TRIALS] = plan_trials(request, _bench(request.config))
+            for trial in request.node.stash[TRIALS]:
+                trial.prepare()
+
+
+class _LazyResult:
+    """Runs the attack on first use, so that it happens in the test's call and not in its setup."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._trial.run(), name)
+
+
+@pytest.fixture
+def vlp_result(request: pytest.FixtureRequest, _vlp_gate: None) -> Result:
+    """The result of this test's @vlp_robust attack."""
+    trials = request.node.stash.get(TRIALS, [])
+    if len(trials) != 1:
+        pytest.fail(f"vlp_result needs one @vlp_robust gate on its test, and there are {len(trials)}.", pytrace=False)
+    return cast("Result", _LazyResult(trials[0]))
+
+
+@pytest.fixture
+def vlp_evaluate(request: pytest.FixtureRequest) -> Callable[..., Result]:
+    """Takes the marker's arguments and returns a result. It applies no limit: call `check()` on the result."""
+    from pytest_vlprobust.plugin.trials import Trial
+
+    def evaluate(**arguments: Any) -> Result:
+        trial = Trial.ungated(request, _bench(request.config), arguments)
+        request.node.stash.setdefault(TRIALS, []).append(trial)
+        trial.prepare()
+        return trial.run()
+
+    return evaluate
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    marked = item.get_closest_marker(MARKER) is not None
+    with _without_traceback():
+        yield
+        trials = item.stash.get(TRIALS, [])
+        if marked and not any(trial.gated for trial in trials):
+            raise InconclusiveError("inconclusive: this test is marked vlp_robust, but its attack never ran.")
+        for trial in trials:
+            trial.judge()

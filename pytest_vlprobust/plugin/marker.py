@@ -1,0 +1,39 @@
+"""The marker, with its arguments typed."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pytest
+
+MARKER = "vlp_robust"
+
+
+def vlp_robust(
+    *,
+    attack: object = "auto",
+    eps: float | str | Sequence[float | str] | None = None,
+    words: int = 1,
+    task: Literal["retrieval", "classification", "entailment", "grounding"] = "retrieval",
+    max_asr: float | None = None,
+    min_clean: float | None = None,
+    min_radius: float | str | None = None,
+    max_regression: float | None = None,
+    confidence: float | None = None,
+    samples: int | None = None,
+    k: int = 1,
+    direction: Literal["both", "TR", "IR"] = "both",
+    gallery: Literal["clean", "attacked"] | None = None,
+    model: str | None = None,
+    data: str | None = None,
+    protocol: Literal["paper"] | None = None,
+    source: str | None = None,
+    quantize: bool | None = None,
+    skip_unsupported: bool = False,
+    **options: Any,
+) -> pytest.MarkDecorator:
+    """Attack the model under test, and fail the test if too much breaks. docs/configuration.md has each argument.
+
+    `eps` is 2/255 unless given. A list of attacks, or of eps, makes one test of each.
+    """
+    arguments = {name: value for name, value in locals().items() if name != "options" and value is not None}
+    return pytest.mark.vlp_robust(**arguments, **options)

@@ -1,0 +1,72 @@
+"""The command-line options, each with an ini twin."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+import pytest
+
+from pytest_vlprobust.errors import InputError
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.plugin.settings import Settings
+
+_Kind = Literal["string", "linelist", "bool", "int", "float"]
+OPTIONS: dict[str, tuple[_Kind, str, str]] = {
+    "model": ("linelist", "[TASK=]SPEC", "a model to test, such as siglip, hf:DIR or py:MODULE:FACTORY. Repeatable"),
+    "data": ("linelist", "[TASK=]SPEC", "an annotation file, a folder or hf:ID[:SPLIT]. Default: the sample set"),
+    "images": ("string", "DIR", "where the annotation file's images are"),
+    "samples": ("int", "N", "how many images to attack. Default: all"),
+    "seed": ("int", "N", "the seed of the attacks. Default: 0"),
+    "max_asr": ("float", "FRACTION", "fail above this attack success rate"),
+    "max_regression": ("float", "FRACTION", "with a baseline, the loss that is tolerated"),
+    "device": ("string", "DEVICE", "auto (CUDA, else MPS, else the CPU), cpu, cuda, cuda:N or mps"),
+    "precision": ("string", "NAME", "of the search: auto, fp32, bf16 or fp16. Scoring is always float32"),
+    "batch_size": ("int", "N", "the most images, or texts, in one call of the model. Default: fitted to memory"),
+    "json": ("string", "FILE", "write the results as JSON"),
+    "html": ("string", "FILE", "write a self-contained HTML report"),
+    "export": ("string", "DIR", "write the attacked images and captions"),
+    "save": ("string", "FILE", "record a baseline"),
+    "compare": ("string", "FILE", "gate against a baseline"),
+    "cache_dir": ("string", "DIR", "where crafted inputs are kept. Default: the user's cache folder"),
+    "no_cache": ("bool", "", "neither reuse nor keep crafted inputs"),
+    "ray": ("string", "local|ADDRESS", "spread each evaluation over a Ray cluster"),
+}
+_SETTINGS = pytest.StashKey["Settings"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vlprobust", "adversarial robustness of vision-language models")
+    for name, (kind, metavar, description) in OPTIONS.items():
+        flag = "--vlp-" + name.replace("_", "-")
+        if kind == "bool":
+            group.addoption(flag, action="store_true", default=None, help=description)
+        else:
+            action, convert = "append" if kind == "linelist" else "store", {"int": int, "float": float}.get(kind, str)
+            group.addoption(flag, action=action, type=convert, metavar=metavar, help=description)
+        parser.addini(f"vlp_{name}", description, type=kind, default=None)
+
+
+def given(config: pytest.Config, name: str) -> object:
+    """An option's value from the command line, else from the ini file, else None."""
+    if (value := config.getoption(f"vlp_{name}")) is not None:
+        return value
+    try:
+        return config.getini(f"vlp_{name}")
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"vlp_{name} in the ini file cannot be read: {error}") from None
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(given(config, name) is not None for name in OPTIONS)
+
+
+def settings(config: pytest.Config) -> Settings:
+    from pytest_vlprobust.plugin.settings import Settings
+
+    if _SETTINGS not in config.stash:
+        try:
+            config.stash[_SETTINGS] = Settings(config)
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.stash[_SETTINGS]

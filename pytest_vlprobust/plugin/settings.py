@@ -1,0 +1,53 @@
+"""The options of one run, checked."""
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.files import cache_home
+from pytest_vlprobust.plugin.options import given
+from pytest_vlprobust.spec import TASKS, Limits, Run, Spec, take
+
+
+class Settings:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.samples = Spec.parse({"samples": given(config, "samples")}).samples
+        self.limits = Limits(**take(Limits, self._values("max_asr", "max_regression")))
+        cache_dir = None if given(config, "no_cache") else self.path("cache_dir") or cache_home() / "crafted"
+        run = self._values("seed", "device", "precision", "batch_size", "ray")
+        self.run = Run(**take(Run, run), cache_dir=cache_dir)
+        self.images = self.path("images")
+        for task in TASKS:
+            if len(specs := self._specs("data", task)) > 1:
+                raise InputError(f"--vlp-data names {len(specs)} data sets for {task}. Give one, or use TASK=SPEC.")
+
+    def _values(self, *names: str) -> dict[str, Any]:
+        return {name: given(self._config, name) for name in names}
+
+    def _base(self, name: str) -> Path:
+        """Paths on the command line start from the working folder, and those in the ini file from its folder."""
+        config = self._config
+        in_ini = config.getoption(f"vlp_{name}") is None and config.inipath
+        return config.inipath.parent if in_ini and config.inipath else config.invocation_params.dir
+
+    def path(self, name: str) -> Path | None:
+        value = given(self._config, name)
+        return self._base(name) / Path(str(value)).expanduser() if value else None
+
+    def _specs(self, name: str, task: str) -> list[str]:
+        by_task: dict[str | None, list[str]] = {}
+        for entry in self._values(name)[name] or ():
+            prefix, _, rest = entry.partition("=")
+            by_task.setdefault(prefix if prefix in TASKS else None, []).append(rest if prefix in TASKS else entry)
+        return list(dict.fromkeys(by_task.get(task) or by_task.get(None, [])))
+
+    def models(self, task: str) -> list[str]:
+        return self._specs("model", task)
+
+    def data(self, task: str) -> str:
+        spec = next(iter(self._specs("data", task)), "sample")
+        beside_ini = self._base("data") / spec
+        return str(beside_ini) if spec != "sample" and beside_ini.exists() else spec

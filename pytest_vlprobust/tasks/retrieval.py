@@ -1,0 +1,179 @@
+"""Image-to-text (TR) and text-to-image (IR) retrieval, by the cosine of embeddings."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_vlprobust.data import Dataset
+from pytest_vlprobust.models.runner import Runner, Seen
+from pytest_vlprobust.tasks.base import (
+    Case,
+    Contest,
+    Outcome,
+    QueryId,
+    Scorer,
+    Task,
+    best,
+    commonest_share,
+    padded,
+    pick,
+)
+from pytest_vlprobust.tasks.gallery import Gallery
+
+
+class Texts(NamedTuple):
+    """The P texts of B cases."""
+
+    embeddings: Tensor
+    """P x D."""
+    owner: Tensor
+    """P: the case of each text."""
+    of_case: Tensor
+    """B x M, padded: the texts of each case."""
+
+
+class Retrieval(Task):
+    name = "retrieval"
+    temperature = 100.0
+
+    def __init__(
+        self,
+        data: Dataset,
+        gallery: Gallery,
+        k: int,
+        kinds: Sequence[str],
+        attacked_captions: Mapping[int, Sequence[str]] | None = None,
+    ) -> None:
+        super().__init__(data, gallery, k, kinds)
+        attacked = attacked_captions or {}
+        self.captions = tuple(text for at, sample in enumerate(data) for text in attacked.get(at, sample.captions))
+        self._column_of = {text: column for column, text in enumerate(self.captions)}
+        self._first_column = [0, *accumulate(len(sample.captions) for sample in data)]
+        self._groups: dict[str, list[int]] = defaultdict(list)
+        self._same_text: dict[str, list[int]] = defaultdict(list)
+        for position, sample in enumerate(data):
+            if sample.group is not None:
+                self._groups[sample.group].append(position)
+            for column, text in zip(self.columns(position), sample.captions, strict=True):
+                self._same_text[text].append(column)
+
+    @cached_property
+    def caption_embeddings(self) -> Tensor:
+        return self.gallery.text_embeddings(self.captions)
+
+    @cached_property
+    def image_embeddings(self) -> Tensor:
+        return self.gallery.embeddings()
+
+    def columns(self, sample: int) -> range:
+        """Where a sample's captions are among all captions."""
+        return range(self._first_column[sample], self._first_column[sample + 1])
+
+    def mates(self, sample: int) -> list[int]:
+        """The other images that are right for a sample's captions."""
+        group = self.data[sample].group
+        return [] if group is None else [other for other in self._groups[group] if other != sample]
+
+    def also_right(self, sample: int) -> list[int]:
+        """The captions of other samples that are right for this image: its group's, and those with the same text."""
+        texts = {text for each in (sample, *self.mates(sample)) for text in self.data[each].captions}
+        return sorted({column for text in texts for column in self._same_text[text]} - {*self.columns(sample)})
+
+    def whole(self, sample: int) -> Case:
+        texts = self.captions[self._first_column[sample] : self._first_column[sample + 1]]
+        return Case(sample, texts, tuple(range(len(texts))))
+
+    def cases(self, sample: int) -> list[Case]:
+        return [self.whole(sample)]
+
+    def queries(self, case: Case) -> list[QueryId]:
+        of_image = [QueryId(case.sample, "TR", None)] if "TR" in self.kinds else []
+        return of_image + [QueryId(case.sample, "IR", slot) for slot in case.slots if "IR" in self.kinds]
+
+    def embed_texts(self, runner: Runner, texts: Sequence[str]) -> Tensor:
+        known = [text for text in texts if text in self._column_of]
+        new = [text for text in texts if text not in self._column_of]
+        parts = [self.caption_embeddings[runner.tensor([self._column_of[text] for text in known])]]
+        if new:
+            parts.append(runner.embed_texts(new))
+        row_of = {text: row for row, text in enumerate(known + new)}
+        return torch.cat(parts)[runner.tensor([row_of[text] for text in texts])]
+
+    def texts_of(self, runner: Runner, cases: Sequence[Case]) -> Texts:
+        ends = list(accumulate(len(case.texts) for case in cases))
+        return Texts(
+            self.embed_texts(runner, [text for case in cases for text in case.texts]),
+            runner.tensor([row for row, case in enumerate(cases) for _ in case.texts]),
+            padded(runner, [range(end - len(case.texts), end) for end, case in zip(ends, cases, strict=True)]),
+        )
+
+    def text_retrieval(self, runner: Runner, cases: Sequence[Case], texts: Texts, depth: int) -> Scorer:
+        """By cosine. The right answers are the case's own texts, then those `also_right`."""
+        others = [self.also_right(case.sample) for case in cases]
+        not_wrong = [[*self.columns(case.sample), *more] for case, more in zip(cases, others, strict=True)]
+        also_right = padded(runner, others)
+        # Padding repeats a real column, so that it takes no wrong answer out.
+        excluded = padded(runner, not_wrong)
+        excluded = excluded.where(excluded >= 0, excluded[:, :1])
+        captions = self.caption_embeddings
+
+        def score(seen: Seen) -> Contest:
+            cosines = seen.embedding @ captions.T
+            right = torch.cat([pick(seen.embedding @ texts.embeddings.T, texts.of_case), pick(cosines, also_right)], 1)
+            return Contest(right, *best(cosines.scatter(1, excluded, -inf), depth))
+
+        return score
+
+    def image_retrieval(self, runner: Runner, cases: Sequence[Case], texts: Texts, depth: int) -> Scorer:
+        """By cosine. The right answers are the case's own image, then its `mates`."""
+        own = runner.tensor([case.sample for case in cases])[texts.owner, None]
+        mates = padded(runner, [self.mates(case.sample) for case in cases])[texts.owner]
+        cosines = texts.embeddings @ self.image_embeddings.T
+        of_mates = pick(cosines, mates)
+        wrong = best(cosines.scatter(1, torch.cat([own, mates.where(mates >= 0, own)], 1), -inf), depth)
+        return lambda seen: Contest(torch.cat([own_cosines(seen, texts)[:, None], of_mates], 1), *wrong)
+
+    def query_order(self, runner: Runner, cases: Sequence[Case]) -> Tensor:
+        """Puts rows that come one direction after the other into the order of `queries`."""
+        kinds = [query.kind for case in cases for query in self.queries(case)]
+        return runner.tensor(sorted(range(len(kinds)), key=lambda row: self.kinds.index(kinds[row]))).argsort()
+
+    def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:
+        texts, order = self.texts_of(runner, cases), self.query_order(runner, cases)
+        makers = {"TR": self.text_retrieval, "IR": self.image_retrieval}
+        directions = [makers[kind](runner, cases, texts, self.depth) for kind in self.kinds]
+        return lambda seen: Contest.join([direction(seen) for direction in directions])[order]
+
+    def targets(self, query: QueryId, outcome: Outcome, count: int) -> list[list[int]]:
+        # The scores of the other images do not depend on the attacked one, so IR has nothing to aim at.
+        return super().targets(query, outcome, count) if query.kind == "TR" else []
+
+    def text_margins(self, runner: Runner, seen: Seen, cases: Sequence[Case], for_image_query: bool) -> Tensor:
+        texts = self.texts_of(runner, cases)
+        if for_image_query:
+            return own_cosines(seen, texts)
+        return self.margins(self.image_retrieval(runner, cases, texts, self.k)(seen))
+
+    def expected(self, query: QueryId) -> str:
+        sample = self.data[query.sample]
+        return sample.captions[0] if query.kind == "TR" else sample.id
+
+    def describe(self, query: QueryId, answer: int) -> str:
+        return self.captions[answer] if query.kind == "TR" else self.data[answer].id
+
+    def commonest_answer(self, samples: int) -> dict[str, float]:
+        captioned = [sample for sample in self.data if sample.captions]
+        groups = [sample.id if sample.group is None else (sample.group,) for sample in captioned]
+        by_caption = (group for group, sample in zip(groups, captioned, strict=True) for _ in sample.captions)
+        return {"TR": commonest_share(groups), "IR": commonest_share(by_caption)}
+
+
+def own_cosines(seen: Seen, texts: Texts) -> Tensor:
+    """P: each text with its own image. A matrix product, whose gradient, unlike an index's, is deterministic."""
+    return (texts.embeddings @ seen.embedding.T).gather(1, texts.owner[:, None])[:, 0]
