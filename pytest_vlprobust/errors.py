@@ -1,6 +1,10 @@
 """What can go wrong, by who has to act."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.gate.results import Result
 
 
 class InputError(ValueError):
@@ -13,6 +17,9 @@ class UnsupportedTaskError(InputError):
 
 class RobustnessError(AssertionError):
     """The model did not pass the gate."""
+
+    result: "Result | None" = None
+    """For a property's counterexample, the result that shows it, so that reports can picture it."""
 
 
 class InconclusiveError(RobustnessError):

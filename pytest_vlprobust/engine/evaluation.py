@@ -85,7 +85,7 @@ class Evaluation:
             crafter.clean_outcomes = board.clean if crafting is session else None
             if masking and self.traits.family == "paper" and any(each.margin > 0 for each in board.clean.values()):
                 raise InconclusiveError(no_verdict(f'{masking}. Mend the model, or use attack="auto" to look further'))
-            self.notes, self.reused = [*self.data.notes], 0
+            self.notes, self.reused = [*self.data.notes, *getattr(self.model, "notes", ())], 0
             seconds, doubtful = self._craft(crafter, board)
             queries = board.score()
             commonest = board.task.commonest_answer(session.count)

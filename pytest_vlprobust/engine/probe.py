@@ -1,7 +1,7 @@
 """A look at the model before it is attacked: what it is, and whether its gradient can be trusted."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from PIL import Image
@@ -14,7 +14,10 @@ from pytest_vlprobust.spec import LEVELS
 from pytest_vlprobust.tasks.gallery import check_finite
 
 TEXTS = ("A Dog, running; past 2 caf\u00e9s!", "a very " + "long and winding " * 30 + "road")
-SMALL_STEP = 0.1 / LEVELS
+# In levels. Real encoders bend within a hundredth of one.
+SMALLEST_STEP = 0.003
+# A step must take about this many values across a rounding boundary, or rounding would go unseen.
+VALUES_CROSSING = 100
 TOLERATED_ERROR = 0.5
 LEAST_AGREEMENT = 0.7
 
@@ -24,10 +27,16 @@ def digest(*parts: object) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             hasher.update(ascii((part.dtype, part.shape)).encode())
-            hasher.update(part.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            hasher.update(_bytes_of(part))
         else:
             hasher.update(ascii(part).encode())
     return hasher.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().flatten()
+    # A tensor of one value counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -40,7 +49,7 @@ class Probe:
     def __init__(self, runner: Runner, task: str, image: Tensor) -> None:
         self.runner, self.task = runner, task
         self._generator = torch.Generator().manual_seed(0)
-        self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + 0.8 / LEVELS * (self._random(image.shape) - 0.5)
+        self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + (self._random(image.shape) - 0.5) / LEVELS
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
         self.outputs = [check_finite(output, "outputs") for output in self._run(runner, self.point)]
         self._texts = check_finite(self._read(), "text embeddings")
@@ -125,20 +134,21 @@ class Probe:
         if not all(gradient.any() for gradient in self.gradients):
             return "the gradient is zero (the input is rounded, or the outputs are saturated)"
         directions = torch.cat([*(gradient.sign() for gradient in self.gradients), self._directions])
-        moved = self._run(self.runner, self.point + SMALL_STEP * directions)
-        if any(
-            _is_saturated(before[0], after[path])
-            for path, (before, after) in enumerate(zip(self.outputs, moved, strict=True))
-        ):
-            return "the outputs are saturated, so most of them have no gradient"
-        if self._predicts(
-            directions, [(after - before) / SMALL_STEP for after, before in zip(moved, self.outputs, strict=True)]
-        ):
-            return None
-        # A model that rounds its input and supplies the gradient itself responds only to whole levels.
-        ahead, behind = (self._run(self.runner, self.point + sign * directions / LEVELS) for sign in (1, -1))
-        if self._predicts(directions, [(one - other) * LEVELS / 2 for one, other in zip(ahead, behind, strict=True)]):
-            return None
+        small = min(max(SMALLEST_STEP, VALUES_CROSSING / self.point.numel()), 0.1)
+
+        @cache
+        def at(levels: float) -> list[Tensor]:
+            return self._run(self.runner, self.point + levels / LEVELS * directions) if levels else self.outputs
+
+        for path, before in enumerate(self.outputs):
+            if all(_is_saturated(before[0], at(levels)[path][path]) for levels in (small, 1)):
+                return "the outputs are saturated, so most of them have no gradient"
+        # Longer steps are for outputs that move too little to measure, and for a model that rounds its input to
+        # whole levels but supplies the gradient itself.
+        for behind, ahead in ((0, small), (-10 * small, 10 * small), (-1, 1)):
+            pairs = zip(at(ahead), at(behind), strict=True)
+            if self._predicts(directions, [(one - other) * LEVELS / (ahead - behind) for one, other in pairs]):
+                return None
         return "the gradient does not predict the outputs (part of the model is hidden from it, or saturated)"
 
     def _predicts(self, directions: Tensor, slopes: list[Tensor]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models import twin
 from pytest_vlprobust.models.albef.fused import FusedBert
-from pytest_vlprobust.models.hf_dual import _image_size, _resized, _statistics
+from pytest_vlprobust.models.hf_dual import processor_image_size, processor_resized, processor_statistics
 
 PADDED_LENGTH = 35
 """What BLIP's own evaluation pads and cuts captions to."""
@@ -33,18 +33,18 @@ class BlipRetrieval(FusedBert):
                 f"this {type(transformers_model).__name__} cannot match an image with a text. "
                 "Give a BlipForImageTextRetrieval whose text_config has is_decoder=True, for its cross-attention."
             )
-        super().__init__(*_statistics(image_processor), text_depth=len(layers), first_fusion_layer=0)
+        super().__init__(*processor_statistics(image_processor), text_depth=len(layers), first_fusion_layer=0)
         self.visual_encoder = transformers_model.vision_model
         self.text_encoder = transformers_model.text_encoder
         self.vision_proj = transformers_model.vision_proj
         self.text_proj = transformers_model.text_proj
         self.itm_head = transformers_model.itm_head
         self.tokenizer, self.image_processor = tokenizer, image_processor
-        self.image_size = _image_size(image_processor)
+        self.image_size = processor_image_size(image_processor)
         self.eval()
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        return _resized(self.image_processor, image) / 255
+        return processor_resized(self.image_processor, image) / 255
 
     def tokenize(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         positions = self.text_encoder.config.max_position_embeddings

@@ -16,7 +16,7 @@ class TransformersDual(DualAdapter):
     """Adapts a `CLIPModel` or a `SiglipModel`, with the tokenizer and image processor that it was trained with."""
 
     def __init__(self, model: Any, tokenizer: Any, image_processor: Any) -> None:
-        super().__init__(_image_size(image_processor), *_statistics(image_processor))
+        super().__init__(processor_image_size(image_processor), *processor_statistics(image_processor))
         self.model, self.image_processor = model, image_processor
         self._causal = model.config.model_type == "clip"
         self._interpolates = self.image_size != model.config.vision_config.image_size
@@ -30,7 +30,7 @@ class TransformersDual(DualAdapter):
         self.eval()
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        return _resized(self.image_processor, image) / 255
+        return processor_resized(self.image_processor, image) / 255
 
     def _image_features(self, normalised: Tensor) -> Tensor:
         output = self.model.get_image_features(pixel_values=normalised, interpolate_pos_encoding=self._interpolates)
@@ -96,15 +96,15 @@ class _PaddingTokenizer:
         vars(self.tokenizer).update(attributes)
 
 
-def _resized(processor: Any, image: Image.Image) -> Tensor:
+def processor_resized(processor: Any, image: Image.Image) -> Tensor:
     """3 x H x W, from 0 to 255."""
     image = image if image.mode == "RGB" else image.convert("RGB")
     pixels: Tensor = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"][0]
     return pixels.contiguous()
 
 
-def _image_size(processor: Any) -> tuple[int, int]:
-    wide, tall = (_resized(processor, Image.new("RGB", size)).shape for size in [(48, 32), (32, 64)])
+def processor_image_size(processor: Any) -> tuple[int, int]:
+    wide, tall = (processor_resized(processor, Image.new("RGB", size)).shape for size in [(48, 32), (32, 64)])
     if wide != tall:
         raise InputError(
             "the image processor gives images of varying size, and a gate needs one size. "
@@ -113,7 +113,7 @@ def _image_size(processor: Any) -> tuple[int, int]:
     return wide[1], wide[2]
 
 
-def _statistics(processor: Any) -> tuple[Any, Any]:
+def processor_statistics(processor: Any) -> tuple[Any, Any]:
     """The mean and deviation that take [0, 1] to what the processor's rescaling and normalising would give."""
     white = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+# pytester moves HOME, which would lose the downloaded models.
+os.environ.setdefault("HF_HOME", constants.HF_HOME)
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """No test reads the user's cache of crafted inputs, contacts a checkpoint host or writes to CI's summary."""
+    monkeypatch.setenv("VLPROBUST_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("VLPROBUST_MIRROR", "http://127.0.0.1:9")
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    monkeypatch.delenv("VLPROBUST_WORKER", raising=False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
