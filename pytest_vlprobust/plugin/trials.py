@@ -28,6 +28,8 @@ class Trial:
         self.model_name = gate.model or self._chosen.spec or "vlp_model"
         self.evaluation: Evaluation | None = None
         self.result: Result | None = None
+        self.baseline: dict[str, Any] | None = None
+        """For the reports, in built-in types: how the result compares with a baseline, or that it was recorded."""
 
     @classmethod
     def ungated(cls, request: pytest.FixtureRequest, bench: Bench, arguments: Mapping[str, Any]) -> Self:
