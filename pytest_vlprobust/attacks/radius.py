@@ -26,7 +26,7 @@ MOST_JUDGEMENTS = 10
 @dataclass(frozen=True, kw_only=True)
 class Radius:
     steps: int = 10
-    targets: int = 4
+    targets: int = 3
     """How many of the leading wrong answers are tried for the nearest."""
 
     def __post_init__(self) -> None:

@@ -153,7 +153,17 @@ class Task(ABC):
     def targets(self, query: QueryId, outcome: Outcome, count: int) -> list[list[int]]:
         """Sets of k wrong answers, each worth an attack of its own."""
         rivals = [rival for rival in outcome.rivals if rival != NOBODY]
-        return [[*rivals[: self.k - 1], rival] for rival in rivals[self.k - 1 :][:count]]
+        leading, others = rivals[: self.k - 1], rivals[self.k - 1 :]
+        if others and (found := self.answer_embeddings(query)):
+            # An answer unlike the right one is overtaken faster, so the nearest boundary may not be the runner-up's.
+            image, (right, answers) = self.gallery.embedding(query.sample), found
+            normals = functional.normalize(right[(right @ image).argmax()] - answers[others], dim=1)
+            others = [others[at] for at in (normals @ image).argsort().tolist()]
+        return [[*leading, rival] for rival in others[:count]]
+
+    def answer_embeddings(self, query: QueryId) -> tuple[Tensor, Tensor] | None:
+        """Of the right answers and of all answers, where a score is the cosine of one with the image."""
+        return None
 
     def margins(self, contest: Contest) -> Tensor:
         """Above 0 where the query is right. A tie counts against the model."""

@@ -96,6 +96,10 @@ class Gallery:
     def seen(self, positions: Sequence[int]) -> Seen:
         return Seen.join(list(self.each(positions)))
 
+    def embedding(self, position: int) -> Tensor:
+        self._complete([position])
+        return self.memory.embeddings[position]
+
     def embeddings(self) -> Tensor:
         """N x D, for every image."""
         self._complete(range(self.size))

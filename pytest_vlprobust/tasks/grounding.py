@@ -108,7 +108,9 @@ class Grounding(Task):
             scores = ((weights[0] @ heat) * weights[1]).sum(2)
             # The map's scale is arbitrary, so margins are shares of the top score.
             scores = scores / scores.abs().amax(1, keepdim=True).clamp(min=1e-20)
-            return Contest.among(scores.masked_fill(absent, -inf), is_right, self.depth)
+            out_of_play = absent.clone()
+            out_of_play[:, NO_BOX] = scores.amax(1) > 0
+            return Contest.among(scores.masked_fill(out_of_play, -inf), is_right, self.depth)
 
         return score
 

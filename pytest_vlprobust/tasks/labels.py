@@ -50,6 +50,9 @@ class Classification(LabelTask):
     def expected(self, query: QueryId) -> str:
         return str(self.data[query.sample].label)
 
+    def answer_embeddings(self, query: QueryId) -> tuple[Tensor, Tensor] | None:
+        return self.class_embeddings[self.labels.index(self.expected(query)), None], self.class_embeddings
+
     def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:
         is_right, classes = self._is_right(runner, cases), self.class_embeddings
         return lambda seen: Contest.among(seen.embedding @ classes.T, is_right, self.depth)

@@ -154,6 +154,11 @@ class Retrieval(Task):
         # The scores of the other images do not depend on the attacked one, so IR has nothing to aim at.
         return super().targets(query, outcome, count) if query.kind == "TR" else []
 
+    def answer_embeddings(self, query: QueryId) -> tuple[Tensor, Tensor] | None:
+        if self.judge.fused:
+            return None
+        return self.caption_embeddings[list(self.columns(query.sample))], self.caption_embeddings
+
     def text_margins(self, runner: Runner, seen: Seen, cases: Sequence[Case], for_image_query: bool) -> Tensor:
         texts = self.texts_of(runner, cases)
         if for_image_query:

@@ -1,0 +1,50 @@
+"""`auto` beside AutoAttack's APGD-CE and targeted APGD, on zero-shot classification."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pytest_vlprobust import evaluate, load_data, load_model
+from tests import tiny
+from tests.benchmarks.full_size import DEVICE, ON_GPU, seconds
+from tests.benchmarks.published import ZeroShot
+from tests.benchmarks.test_speed import pixels_of
+from tests.tiny import scenes
+
+
+def compare(model, data, eps):
+    pyautoattack = pytest.importorskip("pyautoattack")
+    ours = evaluate(model, data, task="classification", eps=eps)
+    classifier, images = ZeroShot(model.to(DEVICE).requires_grad_(False), data), pixels_of(model, data)
+    peer = pyautoattack.AutoAttack(classifier, attacks=["apgd-ce", "apgd-t"], eps=eps, seed=0, version="custom", device=DEVICE)
+    # The settings of its standard version.
+    peer.apgd.n_restarts, peer.apgd_targeted.n_restarts, peer.apgd_targeted.n_target_classes = 1, 1, 9
+    found = []
+    theirs = seconds(lambda: found.append(peer.run_standard_evaluation(images, classifier.labels)[0]))
+
+    def accuracy(pixels):
+        with torch.no_grad():
+            return (classifier(pixels).argmax(1) == classifier.labels).float().mean().item()
+
+    return {
+        "robust accuracy": {
+            "auto": ours.metrics["accuracy"].adversarial,
+            "AutoAttack": accuracy(found[0]),
+            "AutoAttack, rounded to 8 bits": accuracy((found[0] * 255).round() / 255),
+        },
+        "seconds": {"auto": ours.seconds, "AutoAttack": theirs},
+        "stages": ours.stages,
+    }
+
+
+@pytest.mark.parametrize("levels", [10, 12, 14])
+def test_on_the_adversarially_trained_model(figures, levels):
+    figures(lambda: compare(load_model(tiny.ROBUST), scenes.dataset(500 if ON_GPU else 100, seed=77), levels / 255))
+
+
+@pytest.mark.real_weights
+def test_on_siglip(figures):
+    data = load_data("sample")
+    chosen = [data[position] for position in data.choose("classification", None if ON_GPU else 4)]
+    figures(lambda: compare(load_model("siglip"), replace(data, samples=chosen, class_names=data.classes), 1 / 255))

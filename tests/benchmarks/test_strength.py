@@ -1,0 +1,103 @@
+"""How much each attack breaks on real SigLIP. These take hours on a CPU: set BENCHMARK_CACHE to a folder to resume."""
+
+import os
+from contextlib import nullcontext
+from math import comb
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from pytest_vlprobust import evaluate
+from pytest_vlprobust.attacks import Inputs
+from pytest_vlprobust.models.hardware import choose_device, choose_precision
+from pytest_vlprobust.models.pixels import as_pixels
+
+IMAGES = 100
+# Fewer images are a subset of more, so what a slow attack leaves standing here, it leaves standing among all.
+IMAGES_FOR_SLOW_ATTACKS = 24
+
+
+def attack(model, data, **arguments):
+    return evaluate(model, data, **{"samples": IMAGES, "cache_dir": os.environ.get("BENCHMARK_CACHE")} | arguments)
+
+
+def counts(result):
+    return {name: f"{result.metrics[name].broken} of {result.metrics[name].right_clean}" for name in result.gated}
+
+
+def standing(result, name):
+    return result.metrics[name].right_clean - result.metrics[name].broken
+
+
+def test_auto_at_one_level(figures, siglip, flickr):
+    def measure():
+        auto = attack(siglip, flickr, attack="auto", eps="1/255", words=0)
+        found = {"auto": counts(auto), "stages": auto.stages, "doubts": auto.doubts}
+        for name in ("coattack", "sga"):
+            other = attack(siglip, flickr, attack=name, eps="1/255", words=0, samples=IMAGES_FOR_SLOW_ATTACKS)
+            found[name] = counts(other)
+            found[f"standing, auto on all : {name} on some"] = [(standing(auto, m), standing(other, m)) for m in auto.gated]
+        return found
+
+    figures(measure)
+
+
+def test_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
+    settings = {"coattack": {"attack": "coattack"}, "auto, 2 steps": {"attack": "auto", "max_steps": 2}}
+    figures(lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in settings.items()})
+
+
+class Together:
+    """Vanilla is the two single attacks side by side, so their witnesses need not be crafted again."""
+
+    def __init__(self, images, texts):
+        self.images, self.texts = images, texts
+
+    def run(self, problem):
+        ids = [problem.task.data[case.sample].id for case in problem.cases]
+        images, texts = ({query.sample: query.witness for query in each.queries} for each in (self.images, self.texts))
+        pixels = as_pixels([images[sample].image for sample in ids], problem.images.device)
+        return Inputs(pixels, [texts[sample].texts for sample in ids])
+
+
+def test_the_papers_order_of_attacks(figures, siglip, flickr_one_caption):
+    def measure():
+        results = {name: attack(siglip, flickr_one_caption, attack=name) for name in ("bert-attack", "coattack", "pgd")}
+        both = Together(results["pgd"], results["bert-attack"])
+        results["vanilla"] = attack(siglip, flickr_one_caption, attack=both)
+        return {name: counts(result) for name, result in results.items()}
+
+    figures(measure)
+
+
+class RoundedProducts(TorchDispatchMode):
+    """bfloat16 products as hardware does them (float32 sums, rounded once), for a CPU that would emulate them slowly."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_product = func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "linear") or "attention" in func.__name__
+        if not is_product or args[0].dtype != torch.bfloat16:
+            return func(*args, **kwargs or {})
+        result = func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {})
+        if func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
+            return result[0].bfloat16(), *result[1:]
+        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, result)
+
+
+def test_bfloat16_is_no_weaker(figures, siglip, flickr):
+    def measure():
+        settings = {"attack": "coattack", "eps": "2/255", "words": 0}
+        native = choose_precision("auto", choose_device("auto")) == "bf16"
+        with nullcontext() if native else RoundedProducts():
+            half = attack(siglip, flickr, precision="bf16", **settings)
+        full = attack(siglip, flickr, precision="fp32", **settings)
+        assert half.provenance["precision"] == "bf16"
+        lead = dict.fromkeys((query.sample for query in full.queries), 0)
+        for one, other in zip(full.queries, half.queries, strict=True):
+            lead[one.sample] += one.broken - other.broken
+        weaker, stronger = sum(each > 0 for each in lead.values()), sum(each < 0 for each in lead.values())
+        chance = sum(comb(weaker + stronger, n) for n in range(weaker, weaker + stronger + 1)) / 2 ** (weaker + stronger)
+        images = {"images where bf16 broke fewer": weaker, "more": stronger, "sign test p, one-sided": chance}
+        return {"fp32": counts(full), "bf16": counts(half), "native": native} | images
+
+    figures(measure)

@@ -1,0 +1,59 @@
+"""Models small enough to reason about exactly."""
+
+import torch
+from PIL import Image
+from torch import nn
+
+from pytest_vlprobust import Dataset, Sample
+
+SIZE = 16
+
+
+def photo(number):
+    levels = torch.randint(40, 216, (SIZE, SIZE, 3), generator=torch.Generator().manual_seed(number))
+    return Image.fromarray(levels.byte().numpy())
+
+
+def pixels(number):
+    return torch.tensor(list(photo(number).tobytes())).view(SIZE, SIZE, 3).permute(2, 0, 1) / 255
+
+
+def data(count=12, captions=1):
+    return Dataset(
+        [
+            Sample(f"toy{n}", photo(n), tuple(f"{'the ' * extra}picture of item {n}" for extra in range(captions)), label=str(n))
+            for n in range(count)
+        ],
+        templates=("{}",),
+    )
+
+
+class Linear(nn.Module):
+    """A linear image encoder. A text that ends in a number means that photo, blurred by `noise`."""
+
+    image_size = SIZE
+
+    def __init__(self, noise=1.0, width=24, count=64):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.layer = nn.utils.skip_init(nn.Linear, 3 * SIZE**2, width, bias=False)
+        self.layer.weight.data = torch.randn(width, 3 * SIZE**2, generator=generator) / 5
+        seen = self.layer(torch.stack([pixels(number) for number in range(count)]).flatten(1) - 0.5).detach()
+        self.register_buffer("meanings", seen + noise * torch.randn(seen.shape, generator=generator))
+
+    def encode_image(self, images):
+        return self.layer(images.flatten(1) - 0.5)
+
+    def encode_text(self, texts):
+        last_words = [text.rpartition(" ")[2] for text in texts]
+        return self.meanings[[int(word) if word.isdigit() else -1 for word in last_words]]
+
+
+def exact_radii(model, count):
+    """For each photo, the least L-infinity change that lets another photo's text tie with its own."""
+    texts = nn.functional.normalize(model.meanings[:count]).double()
+    radii = []
+    for number in range(count):
+        normals = (texts[number] - texts[torch.arange(count) != number]) @ model.layer.weight.detach().double()
+        radii.append((normals @ (pixels(number).flatten().double() - 0.5) / normals.abs().sum(1)).min().item())
+    return radii
