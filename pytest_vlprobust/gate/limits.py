@@ -47,7 +47,7 @@ def enforce(result: Result, limits: Limits, *, has_baseline: bool = False) -> No
     """Raise unless the result passes. With a baseline, compared or being recorded, the default limit is left out."""
     __tracebackhide__ = True
     check_can_fail(result.spec, result.family, limits, has_baseline=has_baseline)
-    _check_judgeable(result, limits)
+    check_judgeable(result, limits)
     limit = asr_limit(result.family, limits, has_baseline=has_baseline)
     if limit is not None:
         _check_asr(result, limit, limits.confidence)
@@ -63,7 +63,7 @@ def no_verdict(*reasons: str) -> str:
     return f"inconclusive: {'; '.join(reasons)}.\nThe test fails, since a broken attack looks like a robust model."
 
 
-def _check_judgeable(result: Result, limits: Limits) -> None:
+def check_judgeable(result: Result, limits: Limits) -> None:
     __tracebackhide__ = True
     for name, kind in result.gated.items():
         metric = result.metrics[name]

@@ -8,10 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, isnan, nan
+from os import PathLike
+from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.gate.baseline_file import Baseline, Entry
 from pytest_vlprobust.gate.limits import enforce
+from pytest_vlprobust.gate.regression import Reference
 from pytest_vlprobust.gate.statistics import rate_interval
 from pytest_vlprobust.spec import Limits, Spec
 
@@ -30,7 +35,7 @@ class Witness:
 
     @property
     def image(self) -> NDArray[Any]:
-        """3 x H x W: uint8, or float32 in [0, 1] when the image is not on the 8-bit grid. Read from disk on each use."""
+        """3 x H x W: uint8, or float32 in [0, 1] when the image is not on the 8-bit grid. Read from disk each time."""
         return self.load()
 
 
@@ -205,10 +210,25 @@ class Result:
         min_clean: float | None = None,
         min_radius: float | str | None = None,
         confidence: float | None = None,
+        baseline: str | PathLike[str] | None = None,
+        max_regression: float | None = None,
     ) -> None:
         """Gate as the marker does. Raises `RobustnessError`."""
         __tracebackhide__ = True
-        enforce(self, Limits(max_asr=max_asr, min_clean=min_clean, min_radius=min_radius, confidence=confidence))
+        limits = Limits(
+            max_asr=max_asr,
+            min_clean=min_clean,
+            min_radius=min_radius,
+            confidence=confidence,
+            max_regression=max_regression,
+        )
+        if baseline is not None:
+            reference = Reference.find(Baseline.read(Path(baseline).expanduser()), self.settings, max_regression)
+            reference.compare(Entry.of(self)).enforce(self, limits)
+        elif max_regression is not None:
+            raise InputError("max_regression limits the loss against a baseline. Give baseline=FILE too.")
+        else:
+            enforce(self, limits)
 
 
 def _metric_name(kind: str, depth: int) -> str:

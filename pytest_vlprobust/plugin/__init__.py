@@ -11,7 +11,7 @@ from pytest_vlprobust.plugin.options import pytest_addoption
 
 __all__ = ["pytest_addoption"]
 
-pytest_plugins = [f"{__name__}.{name}" for name in ("collection", "fixtures", "reporting", "workers")]
+pytest_plugins = [f"{__name__}.{name}" for name in ("baselines", "collection", "fixtures", "reporting", "workers")]
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
+from os import PathLike
 from typing import Any
 
 import pytest
@@ -25,18 +26,21 @@ class Gate:
     model: str | None
     data: str | None
     skip_unsupported: bool
+    baseline: str | PathLike[str] | None
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], settings: Settings) -> "Gate":
-        rest = {"samples": settings.samples} | {name: value for name, value in arguments.items() if value is not None}
+        rest: dict[str, Any] = {"samples": settings.samples}
+        rest |= {name: value for name, value in arguments.items() if value is not None}
         limits = take(Limits, rest)
         model, data, skip = rest.pop("model", None), rest.pop("data", None), rest.pop("skip_unsupported", False)
+        baseline = rest.pop("baseline", None)
         spec = Spec.parse(rest)
         family = traits_of(build_attack(spec)).family
         shared = {"max_regression": settings.limits.max_regression}
         if family != "radius":
             shared["max_asr"] = settings.limits.max_asr
-        return cls(spec, Limits(**shared | limits), family, model, data and str(data), skip)
+        return cls(spec, Limits(**shared | limits), family, model, data and str(data), skip, baseline)
 
 
 def gates_of(mark: pytest.Mark, settings: Settings) -> Iterator[tuple[Gate, list[str]]]:
@@ -48,7 +52,7 @@ def gates_of(mark: pytest.Mark, settings: Settings) -> Iterator[tuple[Gate, list
         raise InputError("vlp_robust was given an empty list, so it would test nothing.")
     for values in product(*lists.values()):
         gate = Gate.parse(dict(mark.kwargs) | dict(zip(lists, values, strict=True)), settings)
-        has_baseline = bool(settings.path("save") or settings.path("compare"))
+        has_baseline = bool(settings.save or settings.compare or gate.baseline)
         check_can_fail(gate.spec, gate.family, gate.limits, has_baseline=has_baseline)
         yield gate, [name_part(gate, name) for name in lists]
 

@@ -1,6 +1,7 @@
 """The marker, with its arguments typed."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal
 
 import pytest
@@ -18,6 +19,7 @@ def vlp_robust(
     min_clean: float | None = None,
     min_radius: float | str | None = None,
     max_regression: float | None = None,
+    baseline: str | PathLike[str] | None = None,
     confidence: float | None = None,
     samples: int | None = None,
     k: int = 1,

@@ -1,5 +1,7 @@
 """The options of one run, checked."""
 
+from functools import cache
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ import pytest
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.files import cache_home
+from pytest_vlprobust.gate.baseline_file import Baseline
 from pytest_vlprobust.plugin.options import given
 from pytest_vlprobust.spec import TASKS, Limits, Run, Spec, take
 
@@ -20,6 +23,8 @@ class Settings:
         run = self._values("seed", "device", "precision", "batch_size", "ray")
         self.run = Run(**take(Run, run), cache_dir=cache_dir)
         self.images = self.path("images")
+        self.save, self.compare = self._baseline_path("save", "compare"), self._baseline_path("compare", "save")
+        self._read_baseline = cache(Baseline.read)
         for task in TASKS:
             if len(specs := self._specs("data", task)) > 1:
                 raise InputError(f"--vlp-data names {len(specs)} data sets for {task}. Give one, or use TASK=SPEC.")
@@ -36,6 +41,35 @@ class Settings:
     def path(self, name: str) -> Path | None:
         value = given(self._config, name)
         return self._base(name) / Path(str(value)).expanduser() if value else None
+
+    def _baseline_path(self, name: str, other: str) -> Path | None:
+        """Either option on the command line sets aside the other in the ini file, which cannot be unset from there."""
+        typed = self._config.getoption
+        return None if typed(f"vlp_{other}") and not typed(f"vlp_{name}") else self.path(name)
+
+    def check_baseline_options(self) -> None:
+        if self.compare:
+            self._read_baseline(self.compare)
+        if self.save and self.save.exists():
+            self._read_baseline(self.save)
+        if self.save and any(len(self.models(task)) > 1 for task in TASKS):
+            raise InputError("a baseline holds one model, so --vlp-save takes one --vlp-model. Record each on its own.")
+
+    def baseline_for(self, on_marker: object, test_file: Path) -> Baseline | None:
+        """What a test is compared with. The options beat its marker, whose path starts from the test's file."""
+        if on_marker is not None and not (on_marker and isinstance(on_marker, str | PathLike)):
+            raise InputError(f"baseline={on_marker!r} must be the path of a file that --vlp-save wrote.")
+        if self.compare:
+            return self._read_baseline(self.compare)
+        if on_marker is None or self.save:
+            return None
+        return self._read_baseline(test_file.parent / Path(on_marker).expanduser())
+
+    @property
+    def tasks_named(self) -> list[str]:
+        """Retrieval, and each task that has its own model or data."""
+        entries = [entry for values in self._values("model", "data").values() for entry in values or ()]
+        return [task for task in TASKS if task == "retrieval" or any(each.startswith(f"{task}=") for each in entries)]
 
     def _specs(self, name: str, task: str) -> list[str]:
         by_task: dict[str | None, list[str]] = {}

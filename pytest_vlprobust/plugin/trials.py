@@ -1,7 +1,7 @@
 """One evaluation within a test: its loading, its result and its verdict."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import pytest
@@ -10,13 +10,15 @@ from torch import nn
 from pytest_vlprobust.data import Dataset, load_data
 from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.errors import InconclusiveError, InputError, UnsupportedTaskError
-from pytest_vlprobust.gate.limits import enforce, no_verdict
+from pytest_vlprobust.gate.baseline_file import Entry
+from pytest_vlprobust.gate.limits import check_judgeable, enforce, no_verdict
+from pytest_vlprobust.gate.regression import Reference
 from pytest_vlprobust.gate.results import Result
 from pytest_vlprobust.plugin.bench import Bench
 from pytest_vlprobust.plugin.collection import Choice, Planned
 from pytest_vlprobust.plugin.gates import Gate, gates_of
 from pytest_vlprobust.plugin.marker import MARKER
-from pytest_vlprobust.spec import Limits, Run, take
+from pytest_vlprobust.spec import Limits, Run, names_of, take
 
 
 class Trial:
@@ -30,11 +32,14 @@ class Trial:
         self.result: Result | None = None
         self.baseline: dict[str, Any] | None = None
         """For the reports, in built-in types: how the result compares with a baseline, or that it was recorded."""
+        self.entry: Entry | None = None
+        """What --vlp-save is to write."""
+        self._reference: Reference | None = None
 
     @classmethod
     def ungated(cls, request: pytest.FixtureRequest, bench: Bench, arguments: Mapping[str, Any]) -> Self:
         rest = dict(arguments)
-        if limits := [each.name for each in fields(Limits) if each.name in rest]:
+        if limits := [name for name in (*names_of(Limits), "baseline") if name in rest]:
             raise InputError(f"vlp_evaluate applies no limit. Give {', '.join(limits)} to the result's check().")
         overrides = take(Run, rest)
         trial = cls(request, bench, Gate.parse(rest, bench.settings), gated=False)
@@ -79,16 +84,36 @@ class Trial:
         if self.evaluation is None:
             raise InconclusiveError(no_verdict("the attack could not be set up"))
         if self.result is None:
+            if self.gated and (baseline := self.bench.settings.baseline_for(self.gate.baseline, self.request.path)):
+                self._reference = Reference.find(baseline, self.evaluation.settings, self.gate.limits.max_regression)
             self.result = self.evaluation.result()
         return self.result
 
     def judge(self) -> None:
         __tracebackhide__ = True
         if self.gated:
-            enforce(self.run(), self.gate.limits)
+            self._gate(self.run(), self.gate.limits)
         elif self.result and self.result.doubts:
             # The test may have asserted on a rate that is too low.
             raise InconclusiveError(no_verdict(*self.result.doubts))
+
+    def _gate(self, result: Result, limits: Limits) -> None:
+        __tracebackhide__ = True
+        saving, entry = self.bench.settings.save is not None, Entry.of(result, self.model_name)
+        if self._reference:
+            comparison = self._reference.compare(entry)
+            self.baseline = {"mode": "compared", **asdict(comparison)}
+            comparison.enforce(result, limits)
+            self.entry = entry if saving else None
+            return
+        if saving and not result.doubts:
+            check_judgeable(result, limits)
+            reference = Reference(entry, 1, limits.max_regression)
+            given = limits.max_asr is not None or limits.min_radius is not None
+            lines = ["recorded, not gated" + " except by the limit that you gave" * given]
+            lines += [flaw] if (flaw := reference.flaw()) else reference.blind_spots()
+            self.entry, self.baseline = entry, {"mode": "recorded", "measure": entry.measure, "lines": lines}
+        enforce(result, limits, has_baseline=saving)
 
 
 def plan_trials(request: pytest.FixtureRequest, bench: Bench) -> list[Trial]:

@@ -1,0 +1,186 @@
+"""A baseline: one model's outcomes, query by query, in a small JSON file."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from filelock import FileLock
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.files import atomic_write, cache_home
+from pytest_vlprobust.gate.explain import quoted
+from pytest_vlprobust.spec import LEVELS
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.gate.results import Query, Result
+
+FORMAT = 1
+ACCURACY, RADIUS = "robust accuracy", "radius"
+# Each outcome reads as a radius. Where none is sought, all that counts of "broken" is that it is finite.
+_RADIUS_OF_WORD = {"wrong": 0.0, "broken": 1.0, "robust": inf}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One evaluation. Its settings alone identify it."""
+
+    model: str
+    weights: str
+    data: str
+    measure: str
+    settings: dict[str, Any]
+    outcomes: dict[str, dict[str, str]]
+    """By gated metric and sample, a word for each query: wrong, robust, broken, or the radius in 8-bit levels."""
+
+    @classmethod
+    def of(cls, result: Result, model: str = "") -> Self:
+        measure = RADIUS if result.family == "radius" else ACCURACY
+        outcomes = {}
+        for metric, kind in result.gated.items():
+            words = defaultdict(list)
+            for query in sorted(result.queries, key=lambda query: (query.sample, query.index)):
+                if query.kind == kind:
+                    words[query.sample].append(_word(query, measure))
+            outcomes[metric] = {sample: " ".join(each) for sample, each in words.items()}
+        provenance = result.provenance
+        return cls(model, provenance["weights"], provenance["data_name"], measure, result.settings, outcomes)
+
+    def radii(self, metric: str) -> dict[str, list[float]]:
+        """By sample, each query's radius: 0 if it is wrong when clean, infinite if it was not broken."""
+        return {sample: list(map(_radius, words.split())) for sample, words in self.outcomes[metric].items()}
+
+    @property
+    def key(self) -> str:
+        return json.dumps(self.settings, sort_keys=True)
+
+    @property
+    def label(self) -> str:
+        settings = self.settings
+        return f"{settings['attack']} on {settings['task']}" + (f" at {settings['eps']}" if settings["eps"] else "")
+
+
+def _word(query: Query, measure: str) -> str:
+    if not query.broken:
+        return "robust" if query.right_clean else "wrong"
+    return f"{query.radius * LEVELS:.4g}" if measure == RADIUS else "broken"
+
+
+def _radius(word: str) -> float:
+    return _RADIUS_OF_WORD[word] if word in _RADIUS_OF_WORD else float(word) / LEVELS
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: Path
+    entries: Sequence[Entry]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            text = path.read_bytes()
+        except FileNotFoundError:
+            raise InputError(f"there is no baseline at {path}. Record one with --vlp-save=FILE.") from None
+        except OSError as error:
+            raise InputError(f"cannot read the baseline {path}: {error.strerror}.") from None
+        try:
+            content = json.loads(text)
+            version = content["format"]
+            if version <= FORMAT:
+                return cls(path, _checked([Entry(**each) for each in content["entries"]]))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged, or is not a baseline ({type(error).__name__}: {error}). "
+                "Restore it from version control, or delete it and record it again with --vlp-save=FILE."
+            ) from None
+        raise InputError(f"{path} is in format {version}, and this version reads {FORMAT}. Upgrade pytest-vlprobust.")
+
+    def entry_for(self, settings: Mapping[str, Any]) -> Entry:
+        """The entry with these settings, else an error that names how the nearest one differs."""
+        nearest = min(self.entries, key=lambda entry: len(_differences(settings, entry)))
+        if differences := _differences(settings, nearest):
+            raise InputError(
+                f"no entry in {self.path} fits this test: {'; '.join(differences)}.\n"
+                f"That is against the nearest entry, {nearest.label}. Use its settings, "
+                "or record this test on the baseline's model with --vlp-save=FILE."
+            )
+        return nearest
+
+
+def _checked(entries: list[Entry]) -> list[Entry]:
+    if not entries or len({entry.key for entry in entries}) < len(entries):
+        raise ValueError("it must hold one or more entries, all different")
+    for entry in entries:
+        if not entry.label or entry.measure not in (ACCURACY, RADIUS) or not entry.outcomes:
+            raise ValueError("an entry has no measure or no outcomes")
+        for metric in entry.outcomes:
+            by_sample = entry.radii(metric).values()
+            if not by_sample or not all(radii and all(radius >= 0 for radius in radii) for radii in by_sample):
+                raise ValueError(f"outcomes of {metric} are missing or out of range")
+    return entries
+
+
+def _differences(settings: Mapping[str, Any], entry: Entry) -> list[str]:
+    def flat(each: Mapping[str, Any]) -> dict[str, Any]:
+        # Two attacks have different options and revisions, which says no more than their names do.
+        same_attack = settings["attack"] == entry.settings["attack"]
+        details = {**each.get("options", {}), "the attack's revision": each.get("revision")} if same_attack else {}
+        return {name: value for name, value in each.items() if name not in ("options", "revision")} | details
+
+    here, there = flat(settings), flat(entry.settings)
+    return [
+        f"the data's images or labels are not those of the baseline's {quoted(entry.data)}"
+        if name == "data"
+        else f"{name} is {here.get(name)!r} here and {there.get(name)!r} in the baseline"
+        for name in here | there
+        if here.get(name) != there.get(name)
+    ]
+
+
+def save(path: Path, entries: Sequence[Entry]) -> Baseline:
+    """Add the entries to the file, or replace those with their settings. On any failure the file is as it was."""
+    if any(len(weights) > 1 for weights in _weights_by_task(entries).values()):
+        raise InputError(f"a baseline holds one model, and this run tested {_names(entries)}. Record each on its own.")
+    new = {entry.key: entry for entry in entries}
+    # The lock is kept away from the baseline, so that it does not end up in the user's repository.
+    lock = cache_home() / "locks" / sha256(bytes(path.resolve())).hexdigest()
+    try:
+        with FileLock(lock):
+            old = Baseline.read(path).entries if path.exists() else []
+            kept = {entry.key: entry for entry in old if entry.key not in new}
+            if kept and not _same_model(old, entries):
+                raise InputError(
+                    f"a baseline holds one model, and {path} has entries for other weights ({_names(old)}) that this "
+                    f"run did not replace: {', '.join(entry.label for entry in kept.values())}. "
+                    "Run all of its tests together, delete the file, or save to another."
+                )
+            merged = [entry for _, entry in sorted((kept | new).items())]
+            with atomic_write(path) as file:
+                content = {"format": FORMAT, "entries": list(map(asdict, merged))}
+                file.write(json.dumps(content, indent=1).encode() + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error}.") from None
+    return Baseline(path, merged)
+
+
+def _weights_by_task(entries: Iterable[Entry]) -> dict[str, set[str]]:
+    """One model, such as ALBEF, may have a checkpoint for each task."""
+    found = defaultdict(set)
+    for entry in entries:
+        found[entry.settings["task"]].add(entry.weights)
+    return found
+
+
+def _same_model(old: Sequence[Entry], new: Sequence[Entry]) -> bool:
+    shares_weights = not {entry.weights for entry in old}.isdisjoint(entry.weights for entry in new)
+    return shares_weights and all(len(weights) == 1 for weights in _weights_by_task([*old, *new]).values())
+
+
+def _names(entries: Iterable[Entry]) -> str:
+    return " and ".join(sorted({quoted(entry.model) for entry in entries}))

@@ -1,0 +1,180 @@
+"""The verdict against a baseline: is the model less robust than the recorded one, and where?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from pytest_vlprobust.errors import InputError, RobustnessError
+from pytest_vlprobust.gate.baseline_file import RADIUS, Baseline, Entry
+from pytest_vlprobust.gate.explain import quoted
+from pytest_vlprobust.gate.limits import enforce
+from pytest_vlprobust.gate.paired import GeometricRadius, PairedTest, Radii, RobustAccuracy
+from pytest_vlprobust.spec import Limits, format_distance, parse_distance
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.gate.results import Result
+
+FALSE_ALARMS = 0.05
+QUERIES_LISTED = 10
+SAME_WEIGHTS = "SAME WEIGHTS: this is the baseline's own checkpoint. To judge a new one, name it with --vlp-model."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The figures are those of the worst gated metric."""
+
+    measure: str
+    metric: str
+    before: float
+    after: float
+    loss: float
+    max_regression: float
+    p_value: float
+    detectable: float
+    regressed: bool
+    same_weights: bool
+    newly_broken: list[dict[str, Any]]
+    lines: list[str]
+    """The first one sums up the change."""
+
+    def enforce(self, result: Result, limits: Limits) -> None:
+        """Raise unless the result meets both the limits that were given and the baseline."""
+        __tracebackhide__ = True
+        enforce(result, limits, has_baseline=True)
+        if not self.regressed:
+            return
+        texts = {(query.sample, query.kind, query.index): query.clean_texts for query in result.queries}
+        what = "break at a smaller eps" if self.measure == RADIUS else "newly break"
+        lines = [*self.lines, "", f"{len(self.newly_broken)} queries {what}:"]
+        for query in self.newly_broken[:QUERIES_LISTED]:
+            first_text = texts[query["sample"], query["kind"], query["index"]][:1]
+            lines.append(" ".join([f"  {quoted(query['sample'])} ({query['kind']})", *map(quoted, first_text)]))
+        lines += ["  ..."] * (len(self.newly_broken) > QUERIES_LISTED)
+        advice = "--vlp-json=FILE lists them all. To accept this model, record it with --vlp-save=FILE."
+        raise RobustnessError("\n".join([*lines, "", advice]))
+
+
+class Reference:
+    """An entry, with its share of the false alarms.
+
+    The share follows from the file alone, so it is the same however the tests are selected or spread.
+    """
+
+    def __init__(self, entry: Entry, entries: int, max_regression: float | None = None) -> None:
+        self.entry, self.entries, self.alpha = entry, entries, FALSE_ALARMS / entries / len(entry.outcomes)
+        self.tests = {metric: self._test(entry.radii(metric)) for metric in entry.outcomes}
+        default = next(iter(self.tests.values())).default_max_regression
+        self.max_regression = default if max_regression is None else max_regression
+        self._limit_was_given = max_regression is not None
+
+    @classmethod
+    def find(cls, baseline: Baseline, settings: Mapping[str, Any], max_regression: float | None) -> Reference:
+        """All that can go wrong in a comparison before there is a result."""
+        reference = cls(baseline.entry_for(settings), len(baseline.entries), max_regression)
+        if flaw := reference.flaw():
+            raise InputError(flaw)
+        return reference
+
+    def _test(self, before: Radii) -> PairedTest:
+        if self.entry.measure == RADIUS:
+            return GeometricRadius(before, self.alpha, parse_distance("eps", self.entry.settings["eps"]))
+        return RobustAccuracy(before, self.alpha)
+
+    def _amount(self, loss: float) -> str:
+        return f"{loss:.1%}" if self.entry.measure == RADIUS else f"{100 * loss:.1f} points"
+
+    def _level(self, level: float) -> str:
+        return format_distance(level) if self.entry.measure == RADIUS else f"{level:.1%}"
+
+    def flaw(self) -> str | None:
+        """Why this would not be the gate that it seems to be, if so."""
+        able = [test for test in self.tests.values() if test.can_fail(self.max_regression)]
+        if not able:
+            return f"no result could fail against the baseline of {self.entry.label}: {self._why_it_cannot_fail()}"
+        coarsest = max(able, key=lambda test: test.detectable(test.before))
+        detectable = coarsest.detectable(coarsest.before)
+        if not self._limit_was_given or self.max_regression >= detectable - 1e-12:
+            return None
+        needed = coarsest.images_to_detect(self.max_regression) if self.max_regression else "infinitely many"
+        return (
+            f"max_regression={self.max_regression:g} is under the smallest regression that {len(coarsest.before)} "
+            f"images can detect, {self._amount(detectable)}. It needs {needed} images: "
+            "record a baseline on that many, or raise max_regression."
+        )
+
+    def _why_it_cannot_fail(self) -> str:
+        test = max(self.tests.values(), key=lambda test: test.images_with_something_to_lose)
+        images, could_lose = len(test.before), test.images_with_something_to_lose
+        needs = f"{test.fewest_images} images must get worse for a loss to be beyond chance"
+        if self.entries > 1:
+            needs += f" in a file of {self.entries} entries"
+        if images < test.fewest_images:
+            return f"{needs}, and it has {images}. Record it on more samples."
+        advice = "Record it on more samples." if self.entry.measure == RADIUS else 'Use attack="radius" to compare.'
+        if could_lose < test.fewest_images:
+            return f"it is too weak to regress from. {needs}, and {could_lose} of {images} could. {advice}"
+        most, allowed = self._amount(test.loss(test.all_wrong)), self._amount(self.max_regression)
+        return f"it is too weak to regress from. It can lose {most}, and max_regression allows {allowed}. {advice}"
+
+    def compare(self, new: Entry) -> Comparison:
+        after = {metric: new.radii(metric) for metric in new.outcomes}
+        if _shape(after) != _shape({metric: test.before for metric, test in self.tests.items()}):
+            raise InputError(f"the baseline of {self.entry.label} is damaged: it holds other queries. Record it again.")
+        losses = {metric: test.loss(after[metric]) for metric, test in self.tests.items()}
+        chances = {metric: test.p_value(after[metric]) for metric, test in self.tests.items()}
+        over = {metric: loss > self.max_regression + 1e-12 for metric, loss in losses.items()}
+        metric = max(losses, key=lambda name: (over[name] and chances[name] <= self.alpha, losses[name]))
+        test, loss, p_value = self.tests[metric], losses[metric], chances[metric]
+        regressed, same_weights = over[metric] and p_value <= self.alpha, new.weights == self.entry.weights
+        was, now, detectable = test.level(test.before), test.level(after[metric]), test.detectable(after[metric])
+        subject = new.measure if metric == "accuracy" else f"{metric} {new.measure}"
+        change = f"a {'loss' if loss > 0 else 'gain'} of {self._amount(abs(loss))}" if loss else "no change"
+        verdict = f"{'over' if over[metric] else 'within'} the limit of {self._amount(self.max_regression)}"
+        if over[metric]:
+            verdict += f" {'and beyond' if regressed else 'but within'} chance (p={p_value:.2g}, bar {self.alpha:.2g})"
+        lines = [
+            f"{subject} went from {self._level(was)} to {self._level(now)}: {change}, {verdict}",
+            *[SAME_WEIGHTS] * same_weights,
+            f"the smallest detectable regression on {len(test.before)} images is {self._amount(detectable)}",
+            *self.blind_spots(),
+        ]
+        return Comparison(
+            measure=new.measure,
+            metric=metric,
+            before=was,
+            after=now,
+            loss=loss,
+            max_regression=self.max_regression,
+            p_value=p_value,
+            detectable=detectable,
+            regressed=regressed,
+            same_weights=same_weights,
+            newly_broken=self._newly_broken(after),
+            lines=lines,
+        )
+
+    def blind_spots(self) -> Iterator[str]:
+        """Regressions that would pass unseen, although others could fail."""
+        for metric, test in self.tests.items():
+            radii = [radius for each in test.before.values() for radius in each]
+            if not test.can_fail(self.max_regression):
+                yield f"the baseline's {metric} is too weak to regress from, so it is not gated"
+            elif self.entry.measure == RADIUS and radii.count(inf) > len(radii) / 2:
+                yield f"most of the baseline's {metric} radii are over eps, where a loss is not seen: raise eps"
+
+    def _newly_broken(self, after: Mapping[str, Radii]) -> list[dict[str, Any]]:
+        """The queries that each lost more than the limit, worst first."""
+        found = []
+        for metric, test in self.tests.items():
+            for sample, radii in test.before.items():
+                for index, (was, now) in enumerate(zip(radii, after[metric][sample], strict=True)):
+                    if (loss := test.as_loss(test.score(was) - test.score(now))) > self.max_regression:
+                        found.append((loss, {"sample": sample, "kind": metric.partition("@")[0], "index": index}))
+        return [query for _, query in sorted(found, key=lambda each: -each[0])]
+
+
+def _shape(by_metric: Mapping[str, Radii]) -> dict[tuple[str, str], int]:
+    return {(metric, sample): len(radii) for metric, each in by_metric.items() for sample, radii in each.items()}
