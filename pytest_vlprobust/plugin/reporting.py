@@ -1,22 +1,32 @@
 """Carrying results from tests to the reports, the same with or without xdist."""
 
+from __future__ import annotations
+
+import json
 import os
 from collections.abc import Generator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_vlprobust.errors import RobustnessError
+from pytest_vlprobust.errors import InputError, RobustnessError
 from pytest_vlprobust.plugin import options
 from pytest_vlprobust.plugin.collection import is_ours
 from pytest_vlprobust.plugin.fixtures import TRIALS
 
-# An attribute of test reports, which xdist carries to the controller. It holds built-in types only.
+if TYPE_CHECKING:
+    from pytest_vlprobust.report.records import Record
+
+# An attribute of test reports, which xdist carries to the controller.
 RECORDS = "vlp_records"
+REPORTS = ("json", "html", "export")
+# With these options pytest runs no test, so the last run's reports stay. Editors collect in the background.
+_ONLY_LOOKING = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not hasattr(config, "workerinput"):
+    if not hasattr(config, "workerinput") and not any(config.getoption(name, None) for name in _ONLY_LOOKING):
         config.pluginmanager.register(Collector(config), "vlprobust-collector")
 
 
@@ -25,7 +35,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from pytest_vlprobust import progress
 
         # Capture is off just now, so this is the real standard error.
-        stream = open(os.dup(2), "w")  # noqa: SIM115
+        stream = os.fdopen(os.dup(2), "w")
         if hasattr(session.config, "workerinput"):
             stream.isatty = lambda: False  # type: ignore[method-assign]  # Workers would draw over each other.
         token = progress.stream.set(stream)
@@ -38,35 +48,15 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    error = call.excinfo.value if call.excinfo else None
     if call.when == "teardown":
         if TRIALS in item.stash:
             del item.stash[TRIALS]  # They hold the model and the witnesses.
-    elif is_ours(item):
-        from pytest_vlprobust.report.records import record
+    elif is_ours(item) or (isinstance(error, RobustnessError) and error.result):
+        from pytest_vlprobust.plugin.recording import describe
 
-        error = call.excinfo.value if call.excinfo else None
-        if isinstance(error, RobustnessError) and report.failed:
-            _show_message_alone(report, error)
-        # The setup's records stand if the call never reports, as when a worker crashes.
-        outcome = {"passed": call.when == "call" and report.passed and not error, "message": str(error or "")}
-        outcome["outcome"] = report.outcome if error or call.when == "call" else "unfinished"
-        trials = item.stash.get(TRIALS, [])
-        records = [
-            record(item.nodeid, each.model_name, each.gate.spec, each.gate.limits if each.gated else None, each.result)
-            for each in trials
-        ]
-        setattr(report, RECORDS, [each | outcome for each in records])
+        setattr(report, RECORDS, describe(item, report, error))
     return report
-
-
-def _show_message_alone(report: pytest.TestReport, error: RobustnessError) -> None:
-    """A weak model is no fault in the code, so a traceback would only be in the way."""
-    try:
-        pytest.fail(str(error), pytrace=False)
-    except pytest.fail.Exception:
-        shown: Any = pytest.ExceptionInfo.from_current().getrepr(style="value", chain=False)
-    shown.reprcrash.message = str(error)
-    report.longrepr = shown
 
 
 class Collector:
@@ -74,39 +64,81 @@ class Collector:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.by_test: dict[str, list[dict[str, Any]]] = {}
+        self.by_test: dict[str, list[Record]] = {}
         self.skipped: set[str] = set()
+        self.paths: dict[str, Path] = {}
+        self.written: list[str] = []
+        self.problems: list[str] = []
 
     @property
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[Record]:
         return [record for _, records in sorted(self.by_test.items()) for record in records]
 
     @property
     def all_skipped(self) -> bool:
         return bool(self.by_test) and self.skipped == self.by_test.keys()
 
+    def pytest_sessionstart(self) -> None:
+        if any(options.given(self.config, name) for name in REPORTS):
+            from pytest_vlprobust.report import destinations
+
+            settings = options.settings(self.config)
+            given = {name: path for name in (*REPORTS, "save", "compare") if (path := settings.path(name))}
+            try:
+                destinations.begin(given)
+            except InputError as error:
+                raise pytest.UsageError(str(error)) from None
+            self.paths = {name: given[name] for name in REPORTS if name in given}
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (records := getattr(report, RECORDS, None)) is not None:
-            self.by_test[report.nodeid] = records
+        if hasattr(report, RECORDS):
+            carried = json.loads(getattr(report, RECORDS))
+            self.by_test[report.nodeid] = carried["records"]
+            self.problems += carried["problems"]
             if report.skipped and not hasattr(report, "wasxfail"):
                 self.skipped.add(report.nodeid)
 
+    @pytest.hookimpl(trylast=True)  # Other hooks may still change the exit status.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.all_skipped and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if options.given(self.config, "json") and (path := options.settings(self.config).path("json")):
-            from pytest_vlprobust.report.records import write_json
+        self._settle_exit_status(session)
+        if not self.paths and not self.records:
+            return
+        from pytest_vlprobust.report import destinations
+        from pytest_vlprobust.report.markdown import markdown_report
+        from pytest_vlprobust.report.records import Findings
 
-            write_json(path, self.records)
+        findings = Findings(self.records, int(session.exitstatus))
+        for name, path in self.paths.items():
+            try:
+                destinations.write(name, path, findings)
+                self.written.append(f"--vlp-{name} wrote {path}")
+            except InputError as error:
+                self.problems.append(str(error))
+        self._settle_exit_status(session)
+        if self.records and (job_summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            try:
+                with Path(job_summary).open("a", encoding="utf-8") as file:
+                    file.write(markdown_report(findings))
+            except OSError as error:  # Nobody asked for it, and a container may have the variable without the file.
+                self.written.append(f"GITHUB_STEP_SUMMARY was not written: {error}")
+
+    def _settle_exit_status(self, session: pytest.Session) -> None:
+        if (self.all_skipped or self.problems) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self.records and not self.all_skipped:
+        if not (self.records or self.all_skipped or self.problems):
             return
         from pytest_vlprobust.report.terminal import summary_lines
+        from pytest_vlprobust.report.text import printable
 
         terminalreporter.section("robustness")
-        for line in summary_lines(self.records):
-            terminalreporter.line(line)
+        for line, style in summary_lines(self.records, self.config.get_terminal_writer().fullwidth):
+            terminalreporter.line(line, **style)
+        for line in self.written:
+            terminalreporter.line(printable(line))
+        for problem in self.problems:
+            terminalreporter.line(printable(f"A report is incomplete, so the run fails: {problem}"), red=True)
         if self.all_skipped:
             terminalreporter.line(
                 "Every robustness test was skipped, so nothing was checked and the run fails.", red=True

@@ -1,47 +1,81 @@
 """A result as built-in types: what crosses from a worker to the controller, and what `--vlp-json` holds."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from math import isfinite
-from pathlib import Path
 from typing import Any
 
-from pytest_vlprobust.files import atomic_write
 from pytest_vlprobust.gate.limits import asr_limit
 from pytest_vlprobust.gate.results import Result
 from pytest_vlprobust.spec import Limits, Spec, format_distance
 
 FORMAT = 1
+# What a worker adds to a record for one report alone.
+CASES, EXPORT = "cases", "export"
 
 Record = dict[str, Any]
 
 
-def record(test: str, model: str, spec: Spec, limits: Limits | None, result: Result | None) -> Record:
-    """`limits` is None for a run that was only measured, and `result` for one that ended with no verdict."""
-    entry: Record = {"test": test, "model": model, "task": spec.task, "attack": spec.attack_name}
-    entry |= {"eps": format_distance(spec.eps), "passed": False, "asr": None, "seconds": None, "metrics": {}}
+@dataclass(frozen=True)
+class Findings:
+    """All that the reports of one run are made from."""
+
+    records: list[Record]
+    exit_status: int | None = None
+    """pytest's. None until the run ends."""
+
+
+def record(
+    model: str | None,
+    spec: Spec | None,
+    result: Result | None = None,
+    limits: Limits | None = None,
+    baseline: dict[str, Any] | None = None,
+) -> Record:
+    """Every record has the same keys. `limits` is None for a run that was only measured."""
+    entry: Record = {
+        "model": model,
+        "task": spec and spec.task,
+        "attack": spec and spec.attack_name,
+        "eps": spec and format_distance(spec.eps),
+        **dict.fromkeys(("asr", "seconds", "family", "radius", "max_asr", "min_radius", "confidence")),
+        **{name: {} for name in ("metrics", "stages", "broken_by", "settings", "provenance")},
+        **{name: [] for name in ("gated", "curve", "doubts", "notes")},
+        "baseline": baseline,
+    }
     if result is not None:
+        entry |= {name: getattr(result, name) for name in ("attack", "asr", "seconds", "family", "radius", "curve")}
+        entry |= {name: getattr(result, name) for name in ("stages", "broken_by", "doubts", "notes")}
         entry |= {
-            "asr": result.asr,
-            "seconds": result.seconds,
+            "eps": None if result.family == "corruption" else entry["eps"],
             "metrics": {name: asdict(metric) for name, metric in result.metrics.items()},
             "gated": list(result.gated),
-            "max_asr": limits and asr_limit(result.family, limits),
-            "min_radius": limits and limits.least_radius,
-            **{name: getattr(result, name) for name in ("family", "radius", "curve", "stages", "broken_by")},
-            **{name: getattr(result, name) for name in ("doubts", "notes", "settings", "provenance")},
+            "settings": result.settings,
+            "provenance": result.provenance,
         }
-    return _plain(entry)  # type: ignore[no-any-return]
+        if limits is not None:
+            entry["max_asr"] = asr_limit(result.family, limits, has_baseline=baseline is not None)
+            entry |= {"min_radius": limits.least_radius, "confidence": limits.confidence}
+    return entry
 
 
-def _plain(value: Any) -> Any:
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON in ASCII, which carries any string. NaN and the infinities become null."""
+    return json.dumps(_finite(value), indent=indent, default=float)
+
+
+def _finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: _finite(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_finite(each) for each in value]
     return None if isinstance(value, float) and not isfinite(value) else value
 
 
-def write_json(path: Path, records: list[Record]) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps({"format": FORMAT, "results": records}, indent=1).encode())
+def without_attachments(entry: Record) -> Record:
+    return {name: value for name, value in entry.items() if name not in (CASES, EXPORT)}
+
+
+def json_report(findings: Findings) -> str:
+    results = list(map(without_attachments, findings.records))
+    return to_json({"format": FORMAT, "exit_status": findings.exit_status, "results": results}, indent=1) + "\n"

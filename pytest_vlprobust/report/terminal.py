@@ -1,40 +1,59 @@
-"""The table that closes a run."""
+"""The table that closes a run. A test's name has a line to itself, so that the figures fit in 100 columns."""
 
 from collections.abc import Iterator
-from typing import Any
+from textwrap import wrap
 
-from pytest_vlprobust.gate.explain import percent
-from pytest_vlprobust.spec import format_distance
+from pytest_vlprobust.report import summary
+from pytest_vlprobust.report.records import Record
+from pytest_vlprobust.report.text import printable
 
-Record = dict[str, Any]
-HEADINGS = ("test", "attack", "eps", "metric", "clean", "attacked", "ASR (95% interval)", "limit", "seconds", "")
-
-
-def summary_lines(records: list[Record]) -> Iterator[str]:
-    if not records:
-        return
-    rows = [HEADINGS, *(row for record in records for row in _rows(record))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield from dict.fromkeys(f"note: {ascii(note)[1:-1]}" for record in records for note in record.get("notes", ()))
-    if any(record["passed"] and record["family"] == "paper" for record in records if "family" in record):
-        yield 'A published attack says little when it fails. For a release gate use attack="auto", which is much stronger.'
+HEADINGS = ("attack", *summary.HEADINGS, "seconds")
+LONGEST_LABEL = 25
+INDENT = "  "
+WEAK_PASS = 'A published attack says little when it fails. For a release gate use attack="auto": it is stronger.'
+_STYLES = {"failed": "red", "no verdict": "red", "passed": "green"}
 
 
-def _rows(record: Record) -> Iterator[tuple[str, ...]]:
-    name, verdict = record["test"].rpartition("::")[2], record["outcome"]
-    if not record["metrics"]:
-        yield name, record["attack"], record["eps"], *[""] * 6, verdict if verdict == "skipped" else "no verdict"
-        return
-    limit = "" if record["max_asr"] is None else percent(record["max_asr"])
-    start = name, record["attack"], record["settings"]["eps"] or ""
-    end = limit, f"{record['seconds']:.1f}", verdict
-    for metric_name in record["gated"]:
-        metric = record["metrics"][metric_name]
-        low, high = map(percent, metric["interval"])
-        asr = "" if metric["asr"] is None else f"{percent(metric['asr'])} ({low} to {high})"
-        yield *start, metric_name, percent(metric["clean"]), percent(metric["adversarial"]), asr, *end
-        start = end = ("",) * 3
-    if record["radius"] is not None:
-        least = format_distance(record["min_radius"]) if record["min_radius"] else ""
-        yield *start, "radius", "", "", f"median {format_distance(record['radius'])}", least, "", ""
+def summary_lines(records: list[Record], width: int) -> Iterator[tuple[str, dict[str, bool]]]:
+    """Each line, with its colours."""
+    tables = list(map(_table, records))
+    widths = [max(map(len, column)) for column in zip(HEADINGS, *(row for each in tables for row in each), strict=True)]
+
+    def aligned(row: tuple[str, ...]) -> str:
+        return INDENT + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+    def wrapped(text: str, indent: str = "") -> list[tuple[str, dict[str, bool]]]:
+        lines = wrap(printable(text), width, initial_indent=indent, subsequent_indent=indent + INDENT)
+        return [(line, {}) for line in lines]
+
+    if any(tables):
+        yield aligned(HEADINGS), {"bold": True}
+    for record, table in zip(records, tables, strict=True):
+        yield printable(_title(record)), {_STYLES.get(record["verdict"], "yellow"): True}
+        if table and len(_label(record)) > LONGEST_LABEL:
+            yield from wrapped(_label(record), INDENT)
+        yield from ((aligned(row), {}) for row in table)
+        if record["verdict"] == "no verdict" or not table:
+            yield from wrapped(summary.headline(record), INDENT)
+        for line in record["baseline"]["lines"] if record["baseline"] else ():
+            yield from wrapped(line, INDENT)
+    for note in dict.fromkeys(note for record in records for note in record["notes"]):
+        yield from wrapped(f"note: {note}")
+    if any(record["verdict"] == "passed" and record["family"] == "paper" for record in records):
+        yield from wrapped(WEAK_PASS)
+
+
+def _title(record: Record) -> str:
+    model = record["model"]
+    return f"{record['verdict']}: {record['test']}" + (f" on {model}" if model and model not in record["test"] else "")
+
+
+def _label(record: Record) -> str:
+    return printable(", ".join(filter(None, (record["attack"], summary.budget(record)))))
+
+
+def _table(record: Record) -> list[tuple[str, ...]]:
+    if not (rows := summary.rows(record)):
+        return []
+    label = _label(record) if len(_label(record)) <= LONGEST_LABEL else ""
+    return [(label, *rows[0], f"{record['seconds']:.1f}"), *(("", *row, "") for row in rows[1:])]

@@ -1,0 +1,116 @@
+"""A test's records, made where the test ran."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import pytest
+
+from pytest_vlprobust.errors import InconclusiveError, RobustnessError
+from pytest_vlprobust.gate.results import Result
+from pytest_vlprobust.plugin import options
+from pytest_vlprobust.plugin.collection import GATE_FIXTURE, Choice
+from pytest_vlprobust.plugin.fixtures import TRIALS
+from pytest_vlprobust.plugin.marker import MARKER
+from pytest_vlprobust.report import junit
+from pytest_vlprobust.report.records import CASES, EXPORT, Record, record, to_json
+from pytest_vlprobust.report.text import printable_lines
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.engine.evaluation import Evaluation
+
+
+class _Subject(NamedTuple):
+    record: Record
+    result: Result | None = None
+    evaluation: "Evaluation | None" = None
+
+
+def describe(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> str:
+    """Finish the test's report. Returns its records and the problems in making them, as JSON for any process."""
+    if isinstance(error, RobustnessError) and report.failed:
+        _show_message_alone(report, _message(error))
+    subjects, problems = list(_subjects(item, report, error)), []
+    records = [{"test": item.nodeid} | each.record | _ending(report, error, each.record) for each in subjects]
+    for subject, entry in zip(subjects, records, strict=True):
+        try:
+            entry |= _attachments(item.config, subject)
+        except Exception as problem:  # Raised from a hook, a full disk or GPU would end the whole run.
+            problems.append(f"the images of {item.nodeid} could not be made: {_message(problem)}")
+    theirs = [pair for pair in item.user_properties if not str(pair[0]).startswith(junit.PREFIX)]
+    item.user_properties[:] = report.user_properties = [*theirs, *junit.properties(json.loads(to_json(records)))]
+    return to_json({"records": records, "problems": problems})
+
+
+def _subjects(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> Iterator[_Subject]:
+    trials, counterexamples = item.stash.get(TRIALS, []), list(_counterexamples(error))
+    for trial in trials:
+        limits = trial.gate.limits if trial.gated else None
+        entry = record(trial.model_name, trial.gate.spec, trial.result, limits, trial.baseline)
+        yield _Subject(entry, trial.result, trial.evaluation)
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    model = choice.spec if isinstance(choice := parameters.get("vlp_model"), Choice) else None
+    for result in counterexamples:
+        if all(result is not trial.result for trial in trials):
+            yield _Subject(record(model, result.spec, result), result)
+    if not trials and not counterexamples and (report.failed or item.get_closest_marker(MARKER)):
+        planned = parameters.get(GATE_FIXTURE)
+        yield _Subject(record(model, planned and planned.gate.spec))
+
+
+def _counterexamples(error: BaseException | None) -> Iterator[Result]:
+    if isinstance(error, BaseExceptionGroup):  # Hypothesis found several.
+        for each in error.exceptions:
+            yield from _counterexamples(each)
+    elif isinstance(error, RobustnessError) and error.result is not None:
+        yield error.result
+
+
+def _ending(report: pytest.TestReport, error: BaseException | None, entry: Record) -> Record:
+    if report.passed and report.when == "setup":
+        # This stands if the call never reports, as when a worker crashes.
+        return {"passed": False, "verdict": "no verdict", "outcome": "unfinished", "message": "the test did not finish"}
+    if report.skipped:
+        verdict = "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    elif report.failed:
+        measured = entry["metrics"] or (entry["attack"] is None and isinstance(error, AssertionError))
+        verdict = "failed" if measured and not isinstance(error, InconclusiveError) else "no verdict"
+    else:
+        recorded = entry["baseline"] and entry["baseline"]["mode"] == "recorded"
+        verdict = "recorded" if recorded and entry["max_asr"] is None and entry["min_radius"] is None else "passed"
+    message = _message(error) if error else str(report.longrepr or "")
+    return {"passed": report.passed, "verdict": verdict, "outcome": report.outcome, "message": message}
+
+
+def _message(error: BaseException) -> str:
+    """With its notes, where Hypothesis puts the falsifying example."""
+    speaks_for_itself = isinstance(error, AssertionError | pytest.fail.Exception | pytest.skip.Exception)
+    text = str(error) if speaks_for_itself and str(error) else f"{type(error).__name__}: {error}"
+    return "\n\n".join([text, *getattr(error, "__notes__", ())])
+
+
+def _show_message_alone(report: pytest.TestReport, message: str) -> None:
+    """A weak model is no fault in the code, so a traceback would only be in the way."""
+    message = printable_lines(message)
+    try:
+        pytest.fail(message, pytrace=False)
+    except pytest.fail.Exception:
+        shown = pytest.ExceptionInfo.from_current().getrepr(style="value", chain=False)
+    assert shown.reprcrash is not None
+    # In CI, pytest's short summary would repeat the whole of a longer message.
+    shown.reprcrash.message = message.partition("\n")[0]
+    report.longrepr = shown
+
+
+def _attachments(config: pytest.Config, subject: _Subject) -> Record:
+    entry, result, evaluation = subject
+    attachments: Record = {}
+    if result is not None and (folder := options.settings(config).path("export")):
+        from pytest_vlprobust.report.export import export
+
+        attachments[EXPORT] = export(folder, result, evaluation)
+    if result is not None and options.given(config, "html"):
+        from pytest_vlprobust.report.pictures import worst_cases
+
+        attachments[CASES] = worst_cases(result, evaluation.data if evaluation else None, entry["baseline"])
+    return attachments

@@ -1,0 +1,89 @@
+"""ASR against eps, laid out for SVG."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from math import sqrt
+
+from pytest_vlprobust.report.records import Record
+from pytest_vlprobust.spec import LEVELS, parse_distance
+
+LEFT, RIGHT, TOP, BOTTOM = 44, 384, 12, 212
+LEAST_TICK_GAP = 34
+SERIES_IN_A_CHART = 6
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    points: list[tuple[float, float]]
+    """(eps, ASR), joined by straight lines."""
+    intervals: list[tuple[float, float]]
+    """Of each point, where the points are gates. Empty for a radius curve."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    series: list[Series]
+
+    @property
+    def widest(self) -> float:
+        return max(series.points[-1][0] for series in self.series)
+
+    def x(self, eps: float) -> float:
+        # An undefended model breaks far below the largest eps, and a logarithm has no place for 0.
+        return round(LEFT + (RIGHT - LEFT) * sqrt(eps / self.widest), 1)
+
+    def y(self, asr: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * asr, 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        ticks: list[tuple[float, str]] = []
+        for levels in (self.widest * LEVELS, *(2.0**power for power in range(7, -3, -1))):
+            x = self.x(levels / LEVELS)
+            if not ticks or LEFT + LEAST_TICK_GAP <= x <= ticks[-1][0] - LEAST_TICK_GAP:
+                ticks.append((x, f"{levels:.3g}"))
+        return [*ticks, (LEFT, "0")]
+
+
+def charts(records: list[Record]) -> list[Chart]:
+    """One for each task and data set that has a radius result, or gates that differ in nothing but eps."""
+    sweeps: dict[str, dict[float, Record]] = defaultdict(dict)
+    for record in records:
+        if record["settings"].get("eps") and record["asr"] is not None:
+            settings, made = dict(record["settings"]), record["provenance"]
+            eps = parse_distance("eps", settings["eps"] if record["family"] == "radius" else settings.pop("eps"))
+            key = json.dumps([record["model"], made.get("weights"), made.get("seed"), settings], sort_keys=True)
+            rival = sweeps[key].setdefault(eps, record)
+            sweeps[key][eps] = max(rival, record, key=lambda each: each["asr"])
+    by_title: dict[str, list[Series]] = defaultdict(list)
+    for sweep in sweeps.values():
+        first = next(iter(sweep.values()))
+        if len(sweep) > 1 or (first["radius"] is not None and max(sweep)):
+            by_title[f"{first['task']} on {first['provenance'].get('data_name')}"].append(_series(sweep))
+    return [
+        Chart(title, series[start : start + SERIES_IN_A_CHART])
+        for title, series in by_title.items()
+        for start in range(0, len(series), SERIES_IN_A_CHART)
+    ]
+
+
+def _series(sweep: dict[float, Record]) -> Series:
+    by_eps = sorted(sweep.items())
+    ceiling, last = by_eps[-1]
+    label = (
+        f"{last['attack']} on {last['model']}, {'worse of ' * (len(last['gated']) > 1)}{' and '.join(last['gated'])}"
+    )
+    if last["family"] != "radius":
+        return Series(label, [(eps, record["asr"]) for eps, record in by_eps], [_interval(each) for _, each in by_eps])
+    points = [(0.0, 0.0)]
+    for eps, asr in last["curve"]:
+        points += [(eps, points[-1][1]), (eps, asr)]
+    return Series(label, [*points, (ceiling, points[-1][1])], [])
+
+
+def _interval(record: Record) -> tuple[float, float]:
+    low, high = max((record["metrics"][name] for name in record["gated"]), key=lambda each: each["asr"])["interval"]
+    return low, high

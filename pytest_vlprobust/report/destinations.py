@@ -1,0 +1,53 @@
+"""The files that a run was asked to write."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.files import atomic_write
+from pytest_vlprobust.report import export_folder
+from pytest_vlprobust.report.page import html_report
+from pytest_vlprobust.report.records import Findings, json_report
+
+RENDERERS = {"json": json_report, "html": html_report, "export": export_folder.manifest}
+
+
+def begin(paths: Mapping[str, Path]) -> None:
+    """Put empty reports in place of the last run's, which also proves that they can be written.
+
+    `paths` has the options that were given, by name. Those that are no report must not be written over.
+    """
+    names_of_file: dict[Path, str] = {}
+    for name, path in paths.items():
+        other = names_of_file.setdefault(_file(name, path).resolve(), name)
+        if other != name and RENDERERS.keys() & {name, other}:
+            raise InputError(f"--vlp-{other} and --vlp-{name} name the same file, {path}. Give each its own.")
+    if "export" in paths:
+        with _writing("export", paths["export"]):
+            export_folder.clear(paths["export"])
+    for name in RENDERERS:
+        if name in paths:
+            write(name, paths[name], Findings([]))
+
+
+def write(name: str, path: Path, findings: Findings) -> None:
+    target, content = _file(name, path), RENDERERS[name](findings).encode()
+    with _writing(name, path):
+        if target.exists() and not target.is_file():
+            raise InputError("it is not a regular file")
+        with atomic_write(target) as file:
+            file.write(content)
+
+
+def _file(name: str, path: Path) -> Path:
+    return path / export_folder.MANIFEST if name == "export" else path
+
+
+@contextmanager
+def _writing(name: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, InputError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"--vlp-{name}={path} cannot be written: {cause}. Choose another path.") from None

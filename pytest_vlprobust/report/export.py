@@ -1,0 +1,76 @@
+"""The inputs of one result as files, exactly as they were scored, with all that is needed to score them again."""
+
+from dataclasses import fields
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pytest_vlprobust.data import Sample
+from pytest_vlprobust.data.images import image_size
+from pytest_vlprobust.engine.evaluation import Evaluation
+from pytest_vlprobust.engine.session import arrange
+from pytest_vlprobust.gate.results import Query, Result
+from pytest_vlprobust.models.pixels import Pixels
+from pytest_vlprobust.models.runner import fuses
+from pytest_vlprobust.report.export_folder import store
+from pytest_vlprobust.report.pictures import as_image
+from pytest_vlprobust.tasks import task_class
+from pytest_vlprobust.tasks.base import TIE
+from pytest_vlprobust.tasks.grounding import proposal_grid
+
+
+def export(folder: Path, result: Result, evaluation: Evaluation | None) -> dict[str, Any]:
+    """Write the images, and return their part of the manifest. A property's counterexample has no `evaluation`."""
+    task = result.spec.task
+    if evaluation is None:
+        clean = {query.sample: result.evidence(query).clean_image for query in result.queries}
+        samples = [{"id": name, "image": _save(folder, "clean", name, image)} for name, image in clean.items()]
+        return {"samples": samples, **_witnesses(folder, result)}
+    data, attacked = arrange(evaluation.data, result.spec)
+    pixels, samples = Pixels(evaluation.model, data, torch.device("cpu")), []
+    # In retrieval, the images that were not attacked are the wrong answers.
+    for position, sample in enumerate(data if task == "retrieval" else data[:attacked]):
+        image = _save(folder, "clean", sample.id, pixels.levels([position])[0].numpy())
+        samples.append({"id": sample.id, "image": image, **_labels(sample, task)})
+    prompts = {"classes": data.classes, "templates": data.templates} if task == "classification" else {}
+    tie = TIE / task_class(task, fuses(evaluation.model, task)).temperature
+    return {"tie": tie, **prompts, "samples": samples, **_witnesses(folder, result)}
+
+
+def _witnesses(folder: Path, result: Result) -> dict[str, Any]:
+    numbers: dict[tuple[str, str, tuple[str, ...]], int] = {}
+    number_of = {}
+    for witness, sample in {query.witness: query.sample for query in result.queries}.items():
+        image = _save(folder, "attacked", sample, witness.image)
+        number_of[witness] = numbers.setdefault((sample, image, witness.texts), len(numbers))
+    return {
+        "witnesses": [{"sample": sample, "image": image, "texts": texts} for sample, image, texts in numbers],
+        "queries": [
+            {each.name: getattr(query, each.name) for each in fields(Query)} | {"witness": number_of[query.witness]}
+            for query in result.queries
+        ],
+    }
+
+
+def _labels(sample: Sample, task: str) -> dict[str, Any]:
+    if task == "retrieval":
+        return {"captions": sample.captions, "group": sample.group}
+    if task == "classification":
+        return {"label": sample.label}
+    if task == "entailment":
+        return {"hypotheses": [hypothesis._asdict() for hypothesis in sample.hypotheses]}
+    size, phrases = image_size(sample.image), [phrase._asdict() for phrase in sample.phrases]
+    return {"size": size, "phrases": phrases, "proposals": sample.proposals or proposal_grid(*size)}
+
+
+def _save(folder: Path, subfolder: str, sample: str, image: NDArray[Any]) -> str:
+    content = BytesIO()
+    if image.dtype == np.uint8:
+        as_image(image).save(content, "PNG", compress_level=1)
+    else:
+        np.save(content, image)  # A PNG would round it, and rounding can undo an attack.
+    return store(folder, subfolder, sample, content.getvalue(), ".png" if image.dtype == np.uint8 else ".npy")

@@ -1,0 +1,64 @@
+"""The summary of a GitHub Actions job. Users' text goes in code, where GitHub makes no links, mentions or formulas."""
+
+import re
+from collections.abc import Iterable
+from html import escape
+
+from pytest_vlprobust.report import summary
+from pytest_vlprobust.report.records import Findings, Record
+from pytest_vlprobust.report.text import printable, printable_lines
+
+# GitHub drops a summary of over 1 MiB whole. These keep ours under that, even at four bytes a character.
+MOST_RECORDS = 60
+MOST_DETAILS = 10
+LONGEST_NAME = 200
+LONGEST_PARAGRAPH = 3000
+
+
+def markdown_report(findings: Findings) -> str:
+    records = summary.worst_first(findings.records)
+    shown, left_out = records[:MOST_RECORDS], len(records) - MOST_RECORDS
+    headings = ["verdict", "test", "attack", *summary.HEADINGS]
+    headings += ["baseline"] * any(record["baseline"] for record in shown)
+    table = [headings, ["---"] * len(headings), *(row[: len(headings)] for record in shown for row in _rows(record))]
+    blocks = [
+        f"## Robustness: {summary.tally(records)}",
+        (warning := summary.warning(findings)) and f"**{warning}**",
+        "\n".join(f"| {' | '.join(row)} |" for row in table),
+        f"{left_out} more results are left out." * (left_out > 0),
+        *(_details(record) for record in records[:MOST_DETAILS] if record["verdict"] != "skipped"),
+    ]
+    return "\n" + "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _rows(record: Record) -> Iterable[list[str]]:
+    verdict = f"**{record['verdict']}**" if record["verdict"] in summary.FAILING else record["verdict"]
+    attack = " ".join(_code(part) for part in (record["attack"], summary.budget(record)) if part)
+    start, end = [verdict, _code(record["test"]), attack], summary.change(record)
+    for row in summary.rows(record) or [summary.Row("", "", "", "", "")]:
+        yield [*start, *row, end]
+        start, end = ["", "", ""], ""
+
+
+def _details(record: Record) -> str:
+    baseline = [line for line in (record["baseline"] or {}).get("lines", ()) if line not in record["message"]]
+    facts = [f"{name}: {value}" for name, value in ({"model": record["model"]} | summary.facts(record)).items()]
+    paragraphs = [record["message"], *("\n".join(map(printable, lines)) for lines in (baseline, facts))]
+    text = "\n\n".join(_cut(printable_lines(each), LONGEST_PARAGRAPH) for each in paragraphs if each)
+    fence = _fence(text, 3)
+    name = escape(_cut(printable(record["test"]), LONGEST_NAME))
+    title = f"<summary>{record['verdict']}: <code>{name}</code></summary>"
+    return f"<details>{title}\n\n{fence}text\n{text}\n{fence}\n\n</details>"
+
+
+def _code(text: str) -> str:
+    text = _cut(printable(text), LONGEST_NAME).replace("|", "\\|")
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[:longest] + "..."
