@@ -5,6 +5,7 @@ from functools import partial
 
 from pytest_vlprobust.attacks.base import Attack
 from pytest_vlprobust.attacks.cascade import Auto, Margin
+from pytest_vlprobust.attacks.corruptions import CORRUPTIONS
 from pytest_vlprobust.attacks.paper import BertAttack, CoAttack, Fgsm, FoolingVqa, Pgd, Vanilla
 from pytest_vlprobust.attacks.radius import Radius
 from pytest_vlprobust.attacks.sga import Sga
@@ -26,4 +27,5 @@ def pytest_vlp_attacks() -> dict[str, Callable[..., Attack]]:
         "ssap-si": partial(Pgd, scale_copies=5),
         "fooling-vqa": FoolingVqa,
         "sga": Sga,
+        **CORRUPTIONS,
     }

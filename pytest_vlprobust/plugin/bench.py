@@ -1,6 +1,9 @@
 """The models and data sets of one pytest run, each loaded once."""
 
+import sys
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import pytest
@@ -12,7 +15,7 @@ from pytest_vlprobust.models import load_model
 from pytest_vlprobust.models.hardware import choose_device
 from pytest_vlprobust.plugin import options, workers
 from pytest_vlprobust.plugin.collection import Choice
-from pytest_vlprobust.spec import Run
+from pytest_vlprobust.spec import Run, Spec
 
 MODELS_HELD = 3
 
@@ -24,6 +27,13 @@ class Bench:
         self._load_data = lru_cache(None)(load_data)
         self.origins: WeakKeyDictionary[object, Choice] = WeakKeyDictionary()
         """Of what was loaded here. Anything else came from the user's own fixture."""
+        # Collection is over, so a run with properties has imported this, and any other is spared Hypothesis.
+        if "pytest_vlprobust.strategies" in sys.modules:
+            from pytest_vlprobust.strategies import keeping
+
+            keeping.hosts.append(self)
+            config.add_cleanup(lambda: keeping.hosts.remove(self))
+            config.add_cleanup(keeping.forget_subjects)
 
     @cached_property
     def run(self) -> Run:
@@ -58,3 +68,12 @@ class Bench:
             data = self._load_data(spec, task=choice.task, images=self.settings.images)
         self.origins[data] = Choice(spec, choice.task)
         return data
+
+    def for_property(self, model: Any, data: Any, spec: Spec) -> tuple[Any, Any, Spec]:
+        """A property's fixtures are for retrieval. Another task gets its own checkpoint and data, as a gate does."""
+        if spec.task != "retrieval" and isinstance(model, nn.Module) and model in self.origins:
+            name, specs = self.origins[model].spec, self.settings.models(spec.task)
+            model = self.model(Choice(name if name in specs or not specs else specs[0], spec.task))
+        if spec.task != "retrieval" and isinstance(data, Dataset) and data in self.origins:
+            data = self.data(Choice(None, spec.task))
+        return model, data, replace(spec, samples=spec.samples or self.settings.samples)
