@@ -381,6 +381,7 @@ def test_plain_transformers_code_gives_siglips_reported_outcomes(pytester):
     pytester.runpytest("--vlp-model=siglip", "--vlp-export=out", "--vlp-html=r.html")
     (result,) = read_json(pytester.path / "out/manifest.json")["results"]
     assert (len(result["samples"]), len(result["witnesses"]), len(result["queries"])) == (6, 2, 6)
+    assert result["asr"] > 0
 
     def embed_image(pixels):
         image = Image.fromarray(np.rint(pixels * 255).astype(np.uint8).transpose(1, 2, 0))
