@@ -4,6 +4,7 @@ import subprocess
 import sys
 import unicodedata
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -275,6 +276,14 @@ def test_word_swaps_replace_one_word_and_keep_the_meaning():
     assert vlp.WordSwap(0).change_text("\u72ac") == "\u72ac"
     result = evaluate(Counting(), counted([[text], ["\u72ac"]]), attack="word-swaps", severity=1, direction="IR")
     assert sorted(words_changed(*query.clean_texts, *query.texts) for query in result.gated_queries) == [0, 1]
+
+
+def test_the_manual_gives_every_attack_and_amount():
+    rows = (Path(__file__).parents[1] / "docs" / "corruptions.md").read_text(encoding="utf-8").splitlines()
+    for name in CORRUPTIONS:
+        (row,) = [row for row in rows if row.startswith(f"| `{name}` |")]
+        if name in IMAGE_CORRUPTIONS:
+            assert tuple(map(int, row.split("|")[-6:-1])) == IMAGE_CORRUPTIONS[name].severities
 
 
 def test_the_attacks_do_not_import_hypothesis():

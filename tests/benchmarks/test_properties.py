@@ -81,7 +81,7 @@ def test_find_and_shrink_a_counterexample(benchmark):
 @pytest.mark.real_weights
 @pytest.mark.parametrize("changed", ["image", "text"])
 def test_cost_of_an_example(benchmark, monkeypatch, changed):
-    """All of an example, Hypothesis included, against one bare call of the encoder on the inputs that it changed."""
+    """All of an example, Hypothesis included, against a dual encoder's pass on the inputs that it changed."""
     model, data = load_model(MODEL), load_data(DATA)
     strategy, method = (vlp.image_corruptions(), "encode_image") if changed == "image" else (vlp.typos(), "encode_text")
     encode, calls, ends = getattr(model, method), [], []
@@ -122,11 +122,13 @@ def test_guided_against_unguided(benchmark, monkeypatch, spec, severity):
     def failures(*phases):
         using = settings(vlp.model_settings, max_examples=EXAMPLES_SEARCHED, phases=phases)
         found = [run_property(model, data, strategy, using, each, task="classification") for each in range(SEEDS)]
-        return sum(error is not None for error in found)
+        return {each for each, error in enumerate(found) if error is not None}
 
     guided = benchmark.pedantic(failures, (Phase.generate, Phase.target), rounds=1)
     # Hypothesis also steers its mutations by targets, outside the target phase.
     monkeypatch.setattr(stability, "target", lambda observation, label: None)
     unguided = failures(Phase.generate)
-    benchmark.extra_info.update(seeds=SEEDS, examples=EXAMPLES_SEARCHED, guided=guided, unguided=unguided)
-    assert guided + unguided > 0, "there is nothing to find, so the comparison says nothing"
+    benchmark.extra_info.update(
+        seeds=SEEDS, examples=EXAMPLES_SEARCHED, guided=len(guided), unguided=len(unguided), both=len(guided & unguided)
+    )
+    assert guided | unguided, "there is nothing to find, so the comparison says nothing"
