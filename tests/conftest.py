@@ -4,6 +4,12 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from pytest_vlprobust import load_model
+from tests import tiny
+
+# pytester unloads what an in-process run was the first to import, and torch's libraries cannot be imported twice.
+load_model(tiny.PLAIN)
+
 # pytester moves HOME, which would lose the downloaded models.
 os.environ.setdefault("HF_HOME", constants.HF_HOME)
 

@@ -41,7 +41,7 @@ class Margin:
             return Inputs(torch.cat(found))
         # A query that cannot be broken holds back those that share its image.
         shared = {aim.row for aim in still_standing(problem, aims) if len(aim.queries) > 1}
-        chase(problem, [aim for aim in aims_by_query(problem) if aim.row in shared], self.steps, "margin", "witness")
+        chase(problem, [aim for aim in aims_by_query(problem) if aim.row in shared], self.steps, "margin", resume=True)
         return None
 
 
@@ -61,6 +61,9 @@ class Auto(Swapping):
         return Traits(family="adaptive", revision=REVISION, helpers=self.helpers)
 
     def run(self, problem: Problem) -> Inputs | None:
+        swaps = problem.words and any(problem.texts)
+        if not problem.eps and not swaps:
+            return Inputs()
         left = self.max_steps if problem.eps else 0
 
         def spend(steps: int) -> int:
@@ -73,7 +76,7 @@ class Auto(Swapping):
         if problem.blind:
             return self._without_stopping(problem, source, spend(LONG_STEPS))
         chase(problem, aims_by_case(problem), spend(QUICK_STEPS), "quick")
-        chase(problem, aims_by_query(problem), spend(LONG_STEPS), "long", "random")
+        chase(problem, aims_by_query(problem), spend(LONG_STEPS), "long", resume=True)
         targets = {
             aim: problem.task.targets(aim.queries[0], problem.clean_outcomes[aim.queries[0]], self.targets)
             for aim in aims_by_query(problem)
@@ -81,10 +84,10 @@ class Auto(Swapping):
         for turn in range(self.targets):
             aims = [replace(aim, target=theirs[turn]) for aim, theirs in targets.items() if turn < len(theirs)]
             chase(problem, aims, spend(TARGETED_STEPS), "targeted")
-        if problem.words and any(problem.texts):
+        if swaps:
             _swap(problem, source, "text", on_witness=False)
             for _ in range(JOINT_ROUNDS if problem.eps else 0):
-                chase(problem, _swap(problem, source, "joint", on_witness=True), spend(JOINT_STEPS), "joint", "witness")
+                chase(problem, _swap(problem, source, "joint", on_witness=True), spend(JOINT_STEPS), "joint", resume=True)
         search_squares(problem, aims_by_query(problem), spend(SQUARE_TRIES))
         return None
 

@@ -119,8 +119,8 @@ class Chase:
             self._submit(unfinished, self.best_images)
 
 
-def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, start: str = "clean") -> list[Tensor]:
-    """Run gradient steps on each aim, from the "clean" image, a "random" one or its "witness" so far.
+def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, *, resume: bool = False) -> list[Tensor]:
+    """Run gradient steps on each aim, from the clean image or, to `resume`, from its witness so far.
 
     When the problem is blind, no aim is dropped, and the result is their best iterates, a batch at a time.
     """
@@ -130,10 +130,7 @@ def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, start: 
         some = batch if problem.blind else still_standing(problem, batch)
         if not some or not steps:
             continue
-        rows = [aim.row for aim in some]
-        walk = Walk.around(problem, rows, witnesses(problem, some) if start == "witness" else None)
-        if start == "random":
-            walk.scatter(problem.uniform(rows, stage))
+        walk = Walk.around(problem, [aim.row for aim in some], witnesses(problem, some) if resume else None)
         search = Chase(problem, some, stage)
         ascend(problem, walk, search.loss, AdaptiveSteps(problem.eps, steps), steps, watcher=search)
         search.finish()

@@ -141,6 +141,8 @@ class Objectives:
     def _from_texts(self, texts: TextsOfCases) -> Loss:
         references = self._of_texts([text for each in texts for text in each]).unit()
         mean = mean_by_case(self.problem, list(map(len, texts)))
+        if references.values.shape[2] != self._of_images(self.problem.clean).values.shape[2]:
+            raise InputError("Eq. 7 compares the towers' class tokens here, and this model's differ in width.")
         spread = (mean.T > 0).float()
         return lambda seen: (
             mean @ divergence(Embedded((spread @ self._of_images(seen).unit().values[:, 0])[:, None]), references)

@@ -53,6 +53,9 @@ class Probe:
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
         self.outputs = [check_finite(output, "outputs") for output in self._run(runner, self.point)]
         self._texts = check_finite(self._read(), "text embeddings")
+        # At once, since each later use of the model starts from the same seed.
+        again = zip([*self._run(runner, self.point), self._read()], [*self.outputs, self._texts], strict=True)
+        self.is_random = any((second - first).norm() > 1e-5 * first.norm() for second, first in again)
         self._weights = [self._random(output.shape[1:]) - 0.5 for output in self.outputs]
         self.bytes_per_image = 0
         self.gradients = self.gradients_of(runner)
@@ -116,11 +119,6 @@ class Probe:
         ]
         reranking = [getattr(self.runner.model, name, None) for name in ("rerank_depth", "rerank_adds_cosine")]
         return digest(*self.outputs, self._texts, gradients, reranking, preprocess(self.runner.model, photo))
-
-    @cached_property
-    def is_random(self) -> bool:
-        pairs = zip([*self._run(self.runner, self.point), self._read()], [*self.outputs, self._texts], strict=True)
-        return any((again - first).norm() > 1e-5 * first.norm() for again, first in pairs)
 
     @cached_property
     def masking(self) -> str | None:

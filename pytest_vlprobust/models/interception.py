@@ -62,7 +62,7 @@ class StraightThrough(TorchFunctionMode):
                 if first.shape in (pixels.shape, pixels.flatten(1).shape):
                     self._linked = True
                     args = (first + (pixels - pixels.detach()).view_as(first), *args[1:])
-        if not self._linked:
+        if not self._linked or name == "set_grad_enabled":
             return func(*args, **kwargs)
         # The model may have switched gradients off.
         with torch.enable_grad():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from xxhash import xxh3_128_intdigest
@@ -111,7 +112,7 @@ class Runner:
         self.aligned = not self.fused or not _missing(model, "retrieval")
         self._recent_texts: dict[str, Tensor] = {}
 
-    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.long) -> Tensor:
+    def tensor(self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
 
     def see(self, pixels: Tensor) -> Seen:

@@ -13,7 +13,8 @@ Tokenize = Callable[[list[str]], Tensor]
 """T texts to T x L ids, padded and truncated to one fixed L."""
 
 # Printable ASCII, less what can start a special token or an HTML entity. Text repair looks beyond the word otherwise.
-_PLAIN = re.compile(r"(?:(?![&<>\[\]])[!-~]){0,24}")
+# Word swaps mask a word with [UNK], which is plain text to a tokenizer that has no such token.
+_PLAIN = re.compile(r"(?:\[UNK\]|(?![&<>\[\]])[!-~]){0,24}")
 # "zzz" is "z" + "zz" or "zz" + "z": a unigram model breaks the tie by rounding, which depends on the earlier words.
 _REPEATS = re.compile(r"(.+)\1\1")
 _WORD_START = "▁Ġ "

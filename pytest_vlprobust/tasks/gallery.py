@@ -67,7 +67,7 @@ class Gallery:
         for row, position in enumerate(positions):
             self.memory.embeddings.setdefault(position, seen.embedding[row])
             # Scans come back to every image in turn, so keeping the first ones beats evicting.
-            if (len(self.memory.tokens) + 1) * seen.tokens[row].nbytes <= room:
+            if self.judge.fused and (len(self.memory.tokens) + 1) * seen.tokens[row].nbytes <= room:
                 self.memory.tokens.setdefault(position, seen.tokens[row].clone())
         return seen
 
@@ -87,6 +87,9 @@ class Gallery:
         """What the model saw in each image in turn. Tokens that there was no room to keep are computed again."""
         self._complete(positions)
         for some in batched(positions, self.judge.batch.images):
+            if not self.judge.fused:
+                yield from (Seen(row[None], row[None, :0]) for row in map(self.memory.embeddings.__getitem__, some))
+                continue
             lost = [position for position in dict.fromkeys(some) if position not in self.memory.tokens]
             again = dict(zip(lost, self._encode(lost).tokens, strict=True)) if lost else {}
             for position in some:

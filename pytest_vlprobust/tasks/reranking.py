@@ -1,15 +1,17 @@
 """Retrieval by a fused model: a shortlist by cosine, put in order by the matching head."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from math import ceil, inf
+from math import inf
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pytest_vlprobust.models.runner import Pairing, Runner, Seen, batched
+from pytest_vlprobust.models.hardware import total_memory
+from pytest_vlprobust.models.matching import match_image_by_image
+from pytest_vlprobust.models.runner import Runner, Seen
 from pytest_vlprobust.tasks.base import NOBODY, TIE, Case, Contest, Outcome, QueryId, Scorer, best, padded, pick, widen
 from pytest_vlprobust.tasks.retrieval import Retrieval, Texts
 
@@ -18,46 +20,11 @@ OFF_THE_LIST = -100.0
 # A stand-in rival, which wins when the right answer falls off the shortlist.
 SHORTLIST = -2
 LOGITS_PER_COSINE = 50.0
-SAMPLES_A_ROUND = 256
-TEXTS_HELD = 6000
-# Each call projects the image's keys and values again, which costs as much as six pairs.
-FEWEST_PAIRS_A_CALL = 48
-LENGTH_CLASSES = 4
+BYTES_A_SAMPLE = 16 << 20
+MOST_SAMPLES_A_ROUND = 1024
 
 _Direction = Callable[[Seen, Tensor], Contest]
 """Scores one direction, given the images and their logits with their own texts."""
-
-
-def match_image_by_image(runner: Runner, images: Iterable[Seen], texts_of_images: Sequence[Sequence[str]]) -> Tensor:
-    """The match logit of every pair, in order. One image's tokens are held at a time, and each text is encoded once."""
-    stream, scores = iter(images), []
-    for group in _groups(texts_of_images):
-        row_of = {text: row for row, text in enumerate(dict.fromkeys(text for texts in group for text in texts))}
-        states, mask = runner.text_tokens(list(row_of))
-        lengths = mask.sum(1).tolist()
-        for texts, seen in zip(group, stream, strict=False):
-            order = sorted(range(len(texts)), key=lambda at: lengths[row_of[texts[at]]])
-            parts = []
-            for some in batched(order, max(FEWEST_PAIRS_A_CALL, ceil(len(order) / LENGTH_CLASSES))):
-                rows, length = runner.tensor([row_of[texts[at]] for at in some]), lengths[row_of[texts[some[-1]]]]
-                parts.append(
-                    runner.match(seen.tokens, Pairing(states[rows, :length][None], mask[rows, :length][None], rows))
-                )
-            scores.append(torch.cat(parts)[runner.tensor(order).argsort()])
-    return torch.cat(scores)
-
-
-def _groups(texts_of_images: Sequence[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
-    group: list[Sequence[str]] = []
-    held: set[str] = set()
-    for texts in texts_of_images:
-        group.append(texts)
-        held.update(texts)
-        if len(held) > TEXTS_HELD:
-            yield group
-            group, held = [], set()
-    if group:
-        yield group
 
 
 class Reranking(Retrieval):
@@ -66,7 +33,7 @@ class Reranking(Retrieval):
     @property
     def judged_at_once(self) -> int:
         # Each round goes through the whole gallery's images, so rounds must be few.
-        return max(self.judge.batch.images, SAMPLES_A_ROUND)
+        return min(total_memory(self.judge.device) // BYTES_A_SAMPLE, MOST_SAMPLES_A_ROUND)
 
     @cached_property
     def shortlist(self) -> int:

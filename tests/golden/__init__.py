@@ -67,7 +67,7 @@ def _assert_within_tolerance(name, actual, expected):
         measure, error, limit = "relative L2", difference.norm() / expected.norm(), 1e-3
     elif name.startswith(("gradcam", "upsampled", "cross_attention")):
         measure, error, limit = "relative L2", difference.norm() / expected.norm(), 1e-4
-    elif name.endswith((".loss", ".loss_per_step", ".terms")):
+    elif name.endswith((".loss", ".terms")):
         measure, error, limit = "largest difference", difference.abs().max(), 5e-6
     else:
         measure, error, limit = "largest difference", difference.abs().max(), 5e-5

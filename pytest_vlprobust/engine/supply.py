@@ -1,0 +1,70 @@
+"""Getting every chunk crafted: from the cache, from a Ray cluster, or here."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+from typing import Any
+
+from pytest_vlprobust.data import Dataset
+from pytest_vlprobust.engine.cache import Cache
+from pytest_vlprobust.engine.cluster import crafting_on_ray
+from pytest_vlprobust.engine.crafting import Chunk, Crafted, Crafter
+from pytest_vlprobust.engine.probe import digest
+from pytest_vlprobust.engine.session import Session
+from pytest_vlprobust.models.hardware import synchronize
+from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.progress import progress
+from pytest_vlprobust.tasks.base import Case
+
+
+class Supply:
+    def __init__(self, crafter: Crafter, target: Session, data: Dataset, settings: dict[str, Any]) -> None:
+        self.crafter, self.target, self.data = crafter, target, data
+        self.session = session = crafter.session
+        self.seconds, self.reused = 0.0, 0
+        self.doubts: dict[str, str] = {}
+        """By sample id."""
+        cacheable = crafter.traits.revision is not None and not session.probe.is_random
+        self._cache = Cache(session.run.cache_dir) if session.run.cache_dir and cacheable else None
+        search = session.batch.halving(lambda: crafter.search)
+        # Which other samples are attacked does not affect a chunk, so a longer run reuses a shorter one.
+        attack = (settings | {"samples": None}, type(crafter.attack).__qualname__, version("pytest-vlprobust"))
+        self._context = (session.identity, attack, session.run.seed, search.label)
+
+    def deliver(self, receive: Callable[[Crafted], None]) -> None:
+        session, chunks = self.session, self.crafter.chunks()
+        label = f"{session.spec.attack_name} on {session.spec.task}"
+        synchronize(session.device)
+        started = time.perf_counter() - language.seconds_loading()
+        with ExitStack() as stack, progress(label, sum(map(len, chunks)), "case") as advance:
+            craft: Callable[[Sequence[Case]], Chunk] = self.crafter.craft
+            if session.run.ray:
+                missing = [cases for cases in chunks if not (self._cache and self._cache.get(self._key(cases)))]
+                craft = stack.enter_context(crafting_on_ray(self.crafter, self.target, self.data, missing))
+            for cases, following in zip(chunks, [*chunks[1:], ()], strict=True):
+                session.pixels.prefetch([case.sample for case in (*cases, *following)])
+                chunk = self._through_cache(self._cache, cases, craft) if self._cache else craft(cases)
+                for crafted in chunk.crafted:
+                    receive(crafted)
+                self.doubts |= {session.data[case.sample].id: reason for case, reason in chunk.doubts.items()}
+                advance(len(cases))
+        self.seconds = time.perf_counter() - language.seconds_loading() - started
+        if self._cache and self._cache.failure:
+            session.notes.append(self._cache.failure)
+
+    def _key(self, cases: Sequence[Case]) -> str:
+        pixels = self.session.pixels.levels([case.sample for case in cases])
+        return digest(self._context, cases, pixels, list(map(language.helper_version, self.crafter.traits.helpers)))
+
+    def _through_cache(self, cache: Cache, cases: Sequence[Case], craft: Callable[[Sequence[Case]], Chunk]) -> Chunk:
+        key = self._key(cases)
+        with cache.claim(key):
+            if chunk := cache.get(key):
+                self.reused += len(cases)
+                return self.crafter.readmit(cases, chunk)
+            chunk = craft(cases)
+            # An entry cannot hold a doubt, so doubtful work is done again.
+            if not chunk.doubts:
+                cache.put(self._key(cases), chunk)  # Crafting may have downloaded a helper, which is in the key.
+            return chunk
