@@ -40,7 +40,9 @@ class Affine(toys.Linear):
 @pytest.mark.parametrize("attack", ["pgd", "fgsm", "ssap-mim"])
 def test_pgd_reaches_a_linear_models_optimum(attack):
     model = Affine()
-    result = evaluate(model, toys.data(2), attack=attack, task="classification", eps="4/255", quantize=False, precision="fp32")
+    result = evaluate(
+        model, toys.data(2), attack=attack, task="classification", eps="4/255", quantize=False, precision="fp32"
+    )
     texts = nn.functional.normalize(model.meanings[:2])
     for query in result.queries:
         number = int(query.sample[3:])
@@ -115,7 +117,10 @@ def test_the_twelve_settings_of_table_1(plain, target, pooling, protocol):
 @pytest.mark.parametrize("task", TASKS)
 def test_auto_is_at_least_as_strong_as_the_paper_and_agrees_with_radius(plain, task):
     settings = {"task": task, "eps": "2/255" if task == "grounding" else "1/255", "words": 0, "samples": 6}
-    auto, paper = evaluate(plain, SCENES, max_steps=25, **settings), evaluate(plain, SCENES, attack="coattack", **settings)
+    auto, paper = (
+        evaluate(plain, SCENES, max_steps=25, **settings),
+        evaluate(plain, SCENES, attack="coattack", **settings),
+    )
     radius = evaluate(plain, SCENES, attack="radius", **settings)
     assert not auto.doubts
     assert auto.asr > 0

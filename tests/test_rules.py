@@ -36,7 +36,10 @@ def rewriting(replacements):
 
 
 def outcomes(result):
-    return {(q.sample, q.kind, q.index): (q.right_clean, q.right_adversarial, q.witness.image.tobytes()) for q in result.queries}
+    return {
+        (q.sample, q.kind, q.index): (q.right_clean, q.right_adversarial, q.witness.image.tobytes())
+        for q in result.queries
+    }
 
 
 def test_asr_is_conditional_and_a_lucky_flip_does_not_cancel_a_failure():
@@ -47,7 +50,9 @@ def test_asr_is_conditional_and_a_lucky_flip_does_not_cancel_a_failure():
     metric = result.metrics["IR@1"]
     assert (metric.queries, metric.clean, metric.adversarial, metric.drop) == (4, 0.75, 0.75, 0)
     assert result.asr == metric.asr == 1 / 3
-    assert [(q.sample, q.texts, q.answer) for q in result.queries if q.broken and q.kind == "IR"] == [("0", ("a 2",), "2")]
+    assert [(q.sample, q.texts, q.answer) for q in result.queries if q.broken and q.kind == "IR"] == [
+        ("0", ("a 2",), "2")
+    ]
 
 
 def test_the_worse_direction_is_gated():
@@ -102,7 +107,10 @@ def test_the_margin_reported_is_the_plain_float32_one_of_the_witness(precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_half_precision_search_is_as_strong(precision):
     model, data = load_model(tiny.PLAIN), scenes.dataset(12)
-    half, full = (evaluate(model, data, attack="pgd", task="classification", eps="1/255", precision=p) for p in (precision, "fp32"))
+    half, full = (
+        evaluate(model, data, attack="pgd", task="classification", eps="1/255", precision=p)
+        for p in (precision, "fp32")
+    )
     assert half.provenance["precision"] == precision
     assert half.asr >= full.asr - 0.05 > 0.3
 
@@ -125,7 +133,9 @@ def test_with_no_budget_nothing_changes_and_there_is_no_gate(attack):
         result.check()
 
 
-@pytest.mark.parametrize("attack", [Given(lambda problem: problem.images), Given(lambda problem: problem.images + 1e-4)])
+@pytest.mark.parametrize(
+    "attack", [Given(lambda problem: problem.images), Given(lambda problem: problem.images + 1e-4)]
+)
 def test_an_attack_that_did_nothing_is_no_verdict(attack):
     with pytest.raises(InconclusiveError, match="changed no image"):
         evaluate(toys.Linear(), toys.data(), attack=attack).check()
@@ -147,7 +157,11 @@ def test_nan_outputs_are_no_verdict(where):
     class Broken(toys.Linear):
         def encode_image(self, images):
             distances = torch.stack([(images - toys.pixels(n).to(images)).abs().amax((1, 2, 3)) for n in range(12)])
-            bad = {"always": distances[0] >= 0, "one image": distances[5] == 0, "attacked images": distances.amin(0) > 0.006}
+            bad = {
+                "always": distances[0] >= 0,
+                "one image": distances[5] == 0,
+                "attacked images": distances.amin(0) > 0.006,
+            }
             return super().encode_image(images).masked_fill(bad.get(where, distances[0] < 0)[:, None], torch.nan)
 
         def encode_text(self, texts):
@@ -182,7 +196,11 @@ def test_a_model_too_poor_to_judge_fails():
 
 
 def test_always_giving_the_commonest_answer_is_not_good_enough():
-    data = Dataset([Sample(str(n), toys.photo(0 if n else 1), label="0") for n in range(9)] + [Sample("x", toys.photo(0), label="1")], templates=("{}",))
+    data = Dataset(
+        [Sample(str(n), toys.photo(0 if n else 1), label="0") for n in range(9)]
+        + [Sample("x", toys.photo(0), label="1")],
+        templates=("{}",),
+    )
     result = evaluate(toys.Linear(noise=0), data, attack="pgd", task="classification", eps="1/255")
     assert (result.metrics["accuracy"].clean, result.asr) == (0.8, 0)
     with pytest.raises(InconclusiveError, match="too poor"):
@@ -211,11 +229,19 @@ def test_a_caption_with_the_same_text_as_the_right_one_is_right():
 
 
 def test_groups_and_distractors():
-    samples = [Sample("a", toys.photo(0), ("a 1",), group="g"), Sample("b", toys.photo(1), group="g"), Sample("c", toys.photo(2), ("a 2",))]
+    samples = [
+        Sample("a", toys.photo(0), ("a 1",), group="g"),
+        Sample("b", toys.photo(1), group="g"),
+        Sample("c", toys.photo(2), ("a 2",)),
+    ]
     model = toys.Linear(noise=0)
     assert evaluate(model, Dataset(samples), attack="fgsm").metrics["IR@1"].clean == 1
     alone = evaluate(model, Dataset([replace(sample, group=None) for sample in samples]), attack="fgsm")
-    assert (alone.metrics["IR@1"].clean, alone.metrics["IR@1"].queries, alone.provenance["gallery_images"]) == (0.5, 2, 3)
+    assert (alone.metrics["IR@1"].clean, alone.metrics["IR@1"].queries, alone.provenance["gallery_images"]) == (
+        0.5,
+        2,
+        3,
+    )
 
 
 @pytest.mark.parametrize("gallery", ["clean", "attacked"])
@@ -242,7 +268,9 @@ def test_a_sample_fares_the_same_whatever_else_is_attacked_and_in_any_order(atta
     options = {"max_steps": 15} if attack == "auto" else {}
 
     def run(data, **arguments):
-        return outcomes(evaluate(toys.Linear(), data, attack=attack, words=0, batch_size=1, precision="fp32", **arguments | options))
+        return outcomes(
+            evaluate(toys.Linear(), data, attack=attack, words=0, batch_size=1, precision="fp32", **arguments | options)
+        )
 
     data = toys.data(6)
     everything = run(data)
@@ -293,7 +321,9 @@ def test_the_model_is_returned_as_it_was_lent(dtype, fails):
     except KeyboardInterrupt:
         assert fails
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
-    assert all(torch.equal(value, state[key]) and value.dtype == state[key].dtype for key, value in model.state_dict().items())
+    assert all(
+        torch.equal(value, state[key]) and value.dtype == state[key].dtype for key, value in model.state_dict().items()
+    )
     assert (model.training, model.norm.training, model.dropout.training) == (True, True, False)
     assert [each.requires_grad for each in parameters] == [True, True, False]
     assert model.layer.weight.grad is None
@@ -337,7 +367,13 @@ class Spy(toys.Linear):
 @pytest.mark.parametrize("attack", ["coattack-si", "sga", "auto", "radius"])
 def test_the_model_never_sees_more_than_the_batch_size(attack):
     model = Spy()
-    evaluate(model, toys.data(5, captions=2), attack=attack, batch_size=3, **{"keep_meaning": False} if attack == "auto" else {})
+    evaluate(
+        model,
+        toys.data(5, captions=2),
+        attack=attack,
+        batch_size=3,
+        **{"keep_meaning": False} if attack == "auto" else {},
+    )
     assert max(model.sizes) == 3
 
 

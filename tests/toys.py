@@ -21,7 +21,12 @@ def pixels(number):
 def data(count=12, captions=1):
     return Dataset(
         [
-            Sample(f"toy{n}", photo(n), tuple(f"{'the ' * extra}picture of item {n}" for extra in range(captions)), label=str(n))
+            Sample(
+                f"toy{n}",
+                photo(n),
+                tuple(f"{'the ' * extra}picture of item {n}" for extra in range(captions)),
+                label=str(n),
+            )
             for n in range(count)
         ],
         templates=("{}",),

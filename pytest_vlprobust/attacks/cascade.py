@@ -87,7 +87,9 @@ class Auto(Swapping):
         if swaps:
             _swap(problem, source, "text", on_witness=False)
             for _ in range(JOINT_ROUNDS if problem.eps else 0):
-                chase(problem, _swap(problem, source, "joint", on_witness=True), spend(JOINT_STEPS), "joint", resume=True)
+                chase(
+                    problem, _swap(problem, source, "joint", on_witness=True), spend(JOINT_STEPS), "joint", resume=True
+                )
         search_squares(problem, aims_by_query(problem), spend(SQUARE_TRIES))
         return None
 

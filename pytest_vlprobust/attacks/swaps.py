@@ -67,7 +67,7 @@ def swap_words(
     texts, words = list(texts), [content_words(text) if budget else [] for text in texts]
     masked = [[word.replaced(UNKNOWN) for word in theirs] if len(theirs) > breadth else [] for theirs in words]
     queues = [
-        sorted(range(len(theirs)), key=lambda at: -scores[at]) if scores else list(range(len(theirs)))  # noqa: B023
+        sorted(range(len(theirs)), key=lambda at: -scores[at]) if scores else list(range(len(theirs)))
         for theirs, scores in zip(words, _score(importance or harm, masked), strict=True)
     ]
     changes = [0] * len(texts)

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
-from pytest_vlprobust.models.pixels import preprocess
 from pytest_vlprobust.models.runner import Runner
 from pytest_vlprobust.spec import LEVELS
 from pytest_vlprobust.tasks.gallery import check_finite
@@ -109,16 +107,13 @@ class Probe:
     @cached_property
     def behaviour(self) -> str:
         """A digest of what the model does, which shows changes to its code that its weights do not."""
-        photo = Image.fromarray(
-            torch.randint(256, (150, 211, 3), generator=torch.Generator().manual_seed(0)).byte().numpy()
-        )
         # A GPU adds up gradients in no fixed order, so they are compared to three digits.
         gradients = [
             [f"{value:.2e}" for value in (self._directions * gradient).sum((1, 2, 3)).tolist()]
             for gradient in self.gradients or ()
         ]
         reranking = [getattr(self.runner.model, name, None) for name in ("rerank_depth", "rerank_adds_cosine")]
-        return digest(*self.outputs, self._texts, gradients, reranking, preprocess(self.runner.model, photo))
+        return digest(*self.outputs, self._texts, gradients, reranking)
 
     @cached_property
     def masking(self) -> str | None:

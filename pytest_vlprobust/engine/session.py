@@ -25,6 +25,7 @@ from pytest_vlprobust.tasks.base import Outcome, QueryId, Task
 from pytest_vlprobust.tasks.gallery import Gallery, Memory
 
 MEMORIES_KEPT = 3
+IMAGES_FINGERPRINTED = 8
 PAPER_CAPTION_WORDS = 30
 
 _memories: OrderedDict[str, Memory] = OrderedDict()
@@ -83,7 +84,15 @@ class Session:
             one_at_a_time = BatchSize(1, 1)
             runner = self._runner(model, one_at_a_time)
             self.probe = one_at_a_time.halving(lambda: Probe(runner, spec.task, self.pixels([0])))
-            seen_as = (self.probe.behaviour, target and target.identity, self.data.templates, spec.task, spec.paper)
+            preprocessed = digest(self.pixels.levels(range(min(IMAGES_FINGERPRINTED, len(self.data)))))
+            seen_as = (
+                self.probe.behaviour,
+                preprocessed,
+                target and target.identity,
+                self.data.templates,
+                spec.task,
+                spec.paper,
+            )
         self.identity: str = digest(self.weights, self.data_digest, seen_as, str(self.device), run.batch_size)
         """Changes with anything that could change what the model makes of the data."""
         bytes_per_image = self.probe.bytes_per_image or 500 * self.probe.point.numel()

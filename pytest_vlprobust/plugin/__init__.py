@@ -11,7 +11,8 @@ from pytest_vlprobust.plugin.options import pytest_addoption
 
 __all__ = ["pytest_addoption"]
 
-pytest_plugins = [f"{__name__}.{name}" for name in ("baselines", "collection", "fixtures", "reporting", "workers")]
+# Each comes after those that it imports, or pytest warns that it could not rewrite them.
+pytest_plugins = [f"{__name__}.{name}" for name in ("collection", "fixtures", "baselines", "reporting", "workers")]
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

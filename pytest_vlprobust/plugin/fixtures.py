@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from pytest_vlprobust.errors import InconclusiveError, InputError
-from pytest_vlprobust.plugin.collection import Choice
+from pytest_vlprobust.plugin.collection import Choice, is_ours
 from pytest_vlprobust.plugin.marker import MARKER
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ def vlp_data(request: pytest.FixtureRequest) -> Dataset:
 @pytest.fixture(autouse=True)
 def _vlp_gate(request: pytest.FixtureRequest) -> None:
     """Loads what a marked test needs, so that a problem there is an error and a weak model is a failure."""
+    if is_ours(request.node):
+        _bench(request.config)  # Properties read the run's options from it.
     if request.node.get_closest_marker(MARKER):
         from pytest_vlprobust.plugin.trials import plan_trials
 
@@ -104,11 +106,10 @@ def vlp_evaluate(request: pytest.FixtureRequest) -> Callable[..., Result]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    marked = item.get_closest_marker(MARKER) is not None
     with _without_traceback():
         yield
         trials = item.stash.get(TRIALS, [])
-        if marked and not any(trial.gated for trial in trials):
+        if item.get_closest_marker(MARKER) and not any(trial.gated for trial in trials):
             raise InconclusiveError("inconclusive: this test is marked vlp_robust, but its attack never ran.")
         for trial in trials:
             trial.judge()

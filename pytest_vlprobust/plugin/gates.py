@@ -1,7 +1,7 @@
 """A marker's arguments, turned into checked gates."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from os import PathLike
 from typing import Any
@@ -27,12 +27,14 @@ class Gate:
     data: str | None
     skip_unsupported: bool
     baseline: str | PathLike[str] | None
+    limits_by_model: Mapping[str, Limits]
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], settings: Settings) -> "Gate":
         rest: dict[str, Any] = {"samples": settings.samples}
         rest |= {name: value for name, value in arguments.items() if value is not None}
-        limits = take(Limits, rest)
+        by_model = rest.pop("max_asr") if isinstance(rest.get("max_asr"), Mapping) else {}
+        given = take(Limits, rest)
         model, data, skip = rest.pop("model", None), rest.pop("data", None), rest.pop("skip_unsupported", False)
         baseline = rest.pop("baseline", None)
         spec = Spec.parse(rest)
@@ -40,7 +42,12 @@ class Gate:
         shared = {"max_regression": settings.limits.max_regression}
         if family != "radius":
             shared["max_asr"] = settings.limits.max_asr
-        return cls(spec, Limits(**shared | limits), family, model, data and str(data), skip, baseline)
+        limits = Limits(**shared | given)
+        limits_by_model = {name: replace(limits, max_asr=limit) for name, limit in by_model.items()}
+        return cls(spec, limits, family, model, data and str(data), skip, baseline, limits_by_model)
+
+    def for_model(self, name: str) -> "Gate":
+        return replace(self, limits=self.limits_by_model.get(name, self.limits))
 
 
 def gates_of(mark: pytest.Mark, settings: Settings) -> Iterator[tuple[Gate, list[str]]]:

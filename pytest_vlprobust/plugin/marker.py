@@ -1,6 +1,6 @@
 """The marker, with its arguments typed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ def vlp_robust(
     eps: float | str | Sequence[float | str] | None = None,
     words: int = 1,
     task: Literal["retrieval", "classification", "entailment", "grounding"] = "retrieval",
-    max_asr: float | None = None,
+    max_asr: float | Mapping[str, float] | None = None,
     min_clean: float | None = None,
     min_radius: float | str | None = None,
     max_regression: float | None = None,
@@ -38,4 +38,4 @@ def vlp_robust(
     `eps` is 2/255 unless given. A list of attacks, or of eps, makes one test of each.
     """
     arguments = {name: value for name, value in locals().items() if name != "options" and value is not None}
-    return pytest.mark.vlp_robust(**arguments, **options)
+    return pytest.mark.vlp_robust.with_args(**arguments, **options)

@@ -1,6 +1,7 @@
 """A test's records, made where the test ran."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,10 @@ from pytest_vlprobust.report.text import printable_lines
 
 if TYPE_CHECKING:
     from pytest_vlprobust.engine.evaluation import Evaluation
+
+
+# Hypothesis prints every argument of a failing example, and a model or a data set runs to hundreds of lines.
+_FIXTURE_DUMP = re.compile(r"^    vlp_(?:model|data)=.*?(?=^    \w+=|^\)$)", re.MULTILINE | re.DOTALL)
 
 
 class _Subject(NamedTuple):
@@ -86,7 +91,7 @@ def _message(error: BaseException) -> str:
     """With its notes, where Hypothesis puts the falsifying example."""
     speaks_for_itself = isinstance(error, AssertionError | pytest.fail.Exception | pytest.skip.Exception)
     text = str(error) if speaks_for_itself and str(error) else f"{type(error).__name__}: {error}"
-    return "\n\n".join([text, *getattr(error, "__notes__", ())])
+    return "\n\n".join([text, *(_FIXTURE_DUMP.sub("", note) for note in getattr(error, "__notes__", ()))])
 
 
 def _show_message_alone(report: pytest.TestReport, message: str) -> None:

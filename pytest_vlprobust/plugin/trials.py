@@ -52,6 +52,7 @@ class Trial:
         try:
             run, data = replace(self.bench.run, **self.run_overrides), self._data()
             self.evaluation = Evaluation(self._model(), data, gate.spec, run)
+            self.gate = gate.for_model(self.model_name)
         except UnsupportedTaskError as error:
             if gate.skip_unsupported:
                 pytest.skip(str(error))

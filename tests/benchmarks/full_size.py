@@ -41,7 +41,9 @@ def clip(architecture="ViT-B-16-quickgelu"):
 
 def write_masked_lm(folder, data):
     """A BERT of the real size that knows the data's words, and proposes only those."""
-    words = sorted({word for sample in data for text in sample.captions for word in re.findall(r"\w+|\S", text.lower())})
+    words = sorted(
+        {word for sample in data for text in sample.captions for word in re.findall(r"\w+|\S", text.lower())}
+    )
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     vocabulary = tokens + [f"[unused{number}]" for number in range(VOCABULARY_SIZE - len(tokens))]
     torch.manual_seed(0)

@@ -51,7 +51,9 @@ def attack_images(images, loss):
     for _ in range(STEPS):
         change.requires_grad_()
         loss(images + change).mean().backward()
-        change = (images + (change.detach() + 1.25 * EPS / STEPS * change.grad.sign()).clamp(-EPS, EPS)).clamp(0, 1) - images
+        change = (images + (change.detach() + 1.25 * EPS / STEPS * change.grad.sign()).clamp(-EPS, EPS)).clamp(
+            0, 1
+        ) - images
     return images + change
 
 
@@ -69,7 +71,9 @@ def coattack(masked_lm, images, captions, *, of_images=None, of_texts=None, of_p
 
         def loss(pixels, swapped=swapped, first=first, second=second):
             moved = of_pairs(pixels, swapped) if of_pairs else of_images(pixels)
-            return divergence(moved, first) + ALPHA * divergence(moved if of_pairs else functional.normalize(moved), second)
+            return divergence(moved, first) + ALPHA * divergence(
+                moved if of_pairs else functional.normalize(moved), second
+            )
 
         attack_images(clean, loss)
         attack_texts(embed, masked_lm, clean, texts)
@@ -84,7 +88,9 @@ def recalls_one_query_at_a_time(model, images, captions, owners):
     cosines = model.pool_image(tokens) @ model.encode_text(captions).T
 
     def winner(shortlist, images, texts):
-        return shortlist[model.match_logit(model.fuse(tokens[images], states[texts], mask[texts])[:, 0]).argmax()].item()
+        return shortlist[
+            model.match_logit(model.fuse(tokens[images], states[texts], mask[texts])[:, 0]).argmax()
+        ].item()
 
     hits = {"TR@1": [], "IR@1": []}
     for image, row in enumerate(cosines):

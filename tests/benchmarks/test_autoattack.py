@@ -17,7 +17,9 @@ def compare(model, data, eps):
     pyautoattack = pytest.importorskip("pyautoattack")
     ours = evaluate(model, data, task="classification", eps=eps)
     classifier, images = ZeroShot(model.to(DEVICE).requires_grad_(False), data), pixels_of(model, data)
-    peer = pyautoattack.AutoAttack(classifier, attacks=["apgd-ce", "apgd-t"], eps=eps, seed=0, version="custom", device=DEVICE)
+    peer = pyautoattack.AutoAttack(
+        classifier, attacks=["apgd-ce", "apgd-t"], eps=eps, seed=0, version="custom", device=DEVICE
+    )
     # The settings of its standard version.
     peer.apgd.n_restarts, peer.apgd_targeted.n_restarts, peer.apgd_targeted.n_target_classes = 1, 1, 9
     found = []

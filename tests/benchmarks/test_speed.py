@@ -100,7 +100,11 @@ def test_coattack_on_albef(figures, albef, photos, random_bert, target):
     def parts(model):
         model = model.for_task("retrieval", padded=True)
         if target == "multi":
-            return {"of_pairs": lambda pixels, texts: model.fuse(model.image_tokens(pixels), *model.text_tokens(texts)).flatten(1)}
+            return {
+                "of_pairs": lambda pixels, texts: model.fuse(
+                    model.image_tokens(pixels), *model.text_tokens(texts)
+                ).flatten(1)
+            }
         return {
             "of_images": lambda pixels: model.image_tokens(pixels)[:, 0],
             "of_texts": lambda texts: model.text_tokens(texts)[0][:, 0],
@@ -120,7 +124,9 @@ def test_reranking(figures, albef, photos):
         forget_galleries()
         session = Session(albef, data, Spec(), Run())
         with session.active():
-            slow = seconds(lambda: theirs.update(published.recalls_one_query_at_a_time(albef, images, captions, owners)))
+            slow = seconds(
+                lambda: theirs.update(published.recalls_one_query_at_a_time(albef, images, captions, owners))
+            )
             quick = seconds(lambda: ours.update(session.clean_outcomes(session.task(("TR", "IR")))))
         hits = {kind: [each.rank == 0 for query, each in ours.items() if query.kind == kind] for kind in ("TR", "IR")}
         assert {f"{kind}@1": sum(found) / len(found) for kind, found in hits.items()} == theirs
@@ -161,7 +167,12 @@ def test_gradient_steps_beside_the_matrix_rate(figures, request, monkeypatch, ph
         arguments = {"attack": "pgd", "target": "uni", "steps": steps}
         first_run, result = (evaluate(model, first(photos, count, 1), **arguments) for _ in range(2))
         rate, limit = count * steps * operations / result.seconds, matrix_rate(DTYPES[result.provenance["precision"]])
-        return {"TFLOP/s": rate / 1e12, "limit": limit / 1e12, "share": rate / limit, "warm-up": first_run.seconds - result.seconds}
+        return {
+            "TFLOP/s": rate / 1e12,
+            "limit": limit / 1e12,
+            "share": rate / limit,
+            "warm-up": first_run.seconds - result.seconds,
+        }
 
     figures(measure)
 
@@ -179,6 +190,11 @@ def test_pgd_beside_foolbox(figures, siglip):
         theirs = seconds(lambda: attack.run(model, images, classifier.labels, epsilon=2 / 255))
         rate = len(data) * steps * vit_step_operations(196) / result.seconds
         limit = matrix_rate(DTYPES[result.provenance["precision"]])
-        return {"foolbox": theirs, "ours": result.seconds, "ratio": theirs / result.seconds, "share of limit": rate / limit}
+        return {
+            "foolbox": theirs,
+            "ours": result.seconds,
+            "ratio": theirs / result.seconds,
+            "share of limit": rate / limit,
+        }
 
     figures(measure)

@@ -15,7 +15,7 @@ from pytest_vlprobust.models.pixels import as_pixels
 
 IMAGES = 100
 # Fewer images are a subset of more, so what a slow attack leaves standing here, it leaves standing among all.
-IMAGES_FOR_SLOW_ATTACKS = 24
+IMAGES_BESIDE_AUTO = {"coattack": 24, "sga": 8}
 
 
 def attack(model, data, **arguments):
@@ -34,10 +34,12 @@ def test_auto_at_one_level(figures, siglip, flickr):
     def measure():
         auto = attack(siglip, flickr, attack="auto", eps="1/255", words=0)
         found = {"auto": counts(auto), "stages": auto.stages, "doubts": auto.doubts}
-        for name in ("coattack", "sga"):
-            other = attack(siglip, flickr, attack=name, eps="1/255", words=0, samples=IMAGES_FOR_SLOW_ATTACKS)
+        for name, count in IMAGES_BESIDE_AUTO.items():
+            other = attack(siglip, flickr, attack=name, eps="1/255", words=0, samples=count)
             found[name] = counts(other)
-            found[f"standing, auto on all : {name} on some"] = [(standing(auto, m), standing(other, m)) for m in auto.gated]
+            found[f"standing, auto on all : {name} on some"] = [
+                (standing(auto, m), standing(other, m)) for m in auto.gated
+            ]
         return found
 
     figures(measure)
@@ -45,7 +47,9 @@ def test_auto_at_one_level(figures, siglip, flickr):
 
 def test_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
     settings = {"coattack": {"attack": "coattack"}, "auto, 2 steps": {"attack": "auto", "max_steps": 2}}
-    figures(lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in settings.items()})
+    figures(
+        lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in settings.items()}
+    )
 
 
 class Together:
@@ -96,7 +100,9 @@ def test_bfloat16_is_no_weaker(figures, siglip, flickr):
         for one, other in zip(full.queries, half.queries, strict=True):
             lead[one.sample] += one.broken - other.broken
         weaker, stronger = sum(each > 0 for each in lead.values()), sum(each < 0 for each in lead.values())
-        chance = sum(comb(weaker + stronger, n) for n in range(weaker, weaker + stronger + 1)) / 2 ** (weaker + stronger)
+        chance = sum(comb(weaker + stronger, n) for n in range(weaker, weaker + stronger + 1)) / 2 ** (
+            weaker + stronger
+        )
         images = {"images where bf16 broke fewer": weaker, "more": stronger, "sign test p, one-sided": chance}
         return {"fp32": counts(full), "bf16": counts(half), "native": native} | images
 

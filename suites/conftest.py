@@ -1,0 +1,2 @@
+# These take long, and run only when named: `pytest suites/full`.
+collect_ignore = ["full"]

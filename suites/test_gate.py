@@ -1,0 +1,31 @@
+"""A quick gate to copy. Stock models are not robust: each limit says what it rests on."""
+
+import pytest
+
+from pytest_vlprobust import vlp_robust
+
+
+# A model that nobody measured gets the default limit of 50%.
+@vlp_robust(attack="coattack", eps="1/255", samples=12, max_asr={"siglip": 0.9})
+def test_coattack(): ...
+
+
+# The release gate. Strong attacks break nearly every query of an undefended model, so a success rate cannot show that
+# it got worse. The radius can. The baseline is SigLIP's, measured on the sample set. For your own model or data,
+# record one with --vlp-save=FILE and pass --vlp-compare=FILE.
+@pytest.mark.skipif(
+    "(config.option.vlp_data or config.getini('vlp_data'))"
+    " and not (config.option.vlp_save or config.option.vlp_compare or config.getini('vlp_compare'))",
+    reason="the shipped baseline is for the sample set: record yours with --vlp-save, then pass --vlp-compare",
+)
+@vlp_robust(attack="radius", direction="TR", samples=8, steps=6, targets=1, baseline="baselines/siglip.json")
+def test_no_less_robust_than_the_baseline(): ...
+
+
+# No model with these heads has been measured on the sample set, so both have the default limit.
+@vlp_robust(attack="coattack", task="entailment", samples=4, skip_unsupported=True)
+def test_entailment(): ...
+
+
+@vlp_robust(attack="coattack", task="grounding", samples=8, skip_unsupported=True)
+def test_grounding(): ...

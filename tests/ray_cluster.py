@@ -1,0 +1,62 @@
+"""Run by test_scale.py in a network namespace that has only loopback. It writes what each kind of run gave."""
+
+import json
+import os
+import signal
+import sys
+import zlib
+from pathlib import Path
+
+import torch
+from ray.cluster_utils import Cluster
+
+from pytest_vlprobust import evaluate
+from tests import toys
+
+SETTINGS = {"attack": "auto", "eps": "3/255", "words": 0, "max_steps": 15, "batch_size": 2, "device": "cpu"}
+
+
+class Fragile(toys.Linear):
+    """Notes who crafts with it, and kills the first worker that gets well into its work."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.driver, self.passes = folder, os.getpid(), 0
+
+    def encode_image(self, images):
+        if os.getpid() != self.driver:
+            self.passes += 1
+            (self.folder / f"worker-{os.getpid()}").touch()
+            if self.passes == 30 and not (self.folder / "killed").exists():
+                (self.folder / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().encode_image(images)
+
+
+def outcomes(result):
+    return [
+        (q.sample, q.kind, q.right_adversarial, q.stage, zlib.crc32(q.witness.image.tobytes())) for q in result.queries
+    ]
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    data, found = toys.data(16), {}
+    found["serial"] = outcomes(evaluate(Fragile(folder), data, **SETTINGS))
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    try:
+        cluster.add_node(**small)
+        on_ray = {"ray": cluster.address, "cache_dir": folder / "cache"}
+        found["two nodes"] = outcomes(evaluate(Fragile(folder), data, **SETTINGS | on_ray))
+    finally:
+        cluster.shutdown()
+    found["workers"] = len(list(folder.glob("worker-*")))
+    again = evaluate(Fragile(folder), data, cache_dir=folder / "cache", **SETTINGS)
+    found["from the cache"] = again.provenance["cases_from_cache"]
+    found["local"] = outcomes(evaluate(Fragile(folder), data, ray="local", **SETTINGS))
+    (folder / "found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

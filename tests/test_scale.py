@@ -1,0 +1,50 @@
+"""Many workers and many machines give the result of one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from tests.tiny import scenes
+
+UNSHARE = ["unshare", "--map-root-user", "--net"]
+
+
+def test_xdist_gives_the_serial_outcome_for_every_query(pytester, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    pytester.makepyfile(
+        """
+        import os, pathlib, torch
+        from pytest_vlprobust import vlp_robust
+
+        @vlp_robust(attack=["margin", "coattack"], eps="1/255", words=0, max_asr=0.99)
+        def test_gate(vlp_result):
+            workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+            assert torch.get_num_threads() <= max(len(os.sched_getaffinity(0)) // workers, 1) or workers == 1
+            found = [(q.sample, q.kind, q.index, q.right_clean, q.right_adversarial) for q in vlp_result.queries]
+            pathlib.Path(f"{vlp_result.attack}-{workers}.txt").write_text(repr(found))
+        """
+    )
+    options = [f"--vlp-model={tiny.PLAIN}", f"--vlp-data={scenes.write(pytester.path / 'data', 12)}", "--vlp-no-cache"]
+    pytester.runpytest(*options).assert_outcomes(passed=2)
+    pytester.runpytest(*options, "-n2").assert_outcomes(passed=2)
+    for attack in ("margin", "coattack"):
+        assert (pytester.path / f"{attack}-1.txt").read_text() == (pytester.path / f"{attack}-2.txt").read_text()
+
+
+def test_a_ray_cluster_gives_the_serial_result_and_survives_a_killed_worker(tmp_path, pytestconfig):
+    pytest.importorskip("ray")
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*UNSHARE, "true"]).returncode:
+        pytest.skip("needs unshare, ip, and the right to make a network namespace")
+    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "RAY_USAGE_STATS_ENABLED": "0"}
+    command = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-m", "tests.ray_cluster", tmp_path]
+    subprocess.run([*UNSHARE, *command], env=environment, check=True, timeout=300)
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert found["serial"] == found["two nodes"] == found["local"]
+    assert {right for _, _, right, *_ in found["serial"]} == {True, False}
+    assert (tmp_path / "killed").exists()
+    assert (found["workers"], found["from the cache"]) == (3, 16)
