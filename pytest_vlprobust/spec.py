@@ -91,7 +91,8 @@ class Spec:
             given.setdefault("eps", DEFAULT_RADIUS_CEILING)
             given["quantize"] = False
         eps = _snap(given.pop("eps", DEFAULT_EPS), given.get("quantize", True))
-        return cls(**given | {"eps": eps, "options": options})
+        given.update(eps=eps, options=options)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, TASKS)

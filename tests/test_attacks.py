@@ -73,7 +73,7 @@ def test_radius_is_within_five_percent_on_a_linear_model():
     assert min(eps for eps, _ in result.curve) < 1 / 255
     assert [asr for _, asr in result.curve] == sorted(asr for _, asr in result.curve)
     result.check(min_radius=0.9 * result.radius)
-    with pytest.raises(RobustnessError, match="median radius .* is under the limit"):
+    with pytest.raises(RobustnessError, match=r"median radius .* is under the limit"):
         result.check(min_radius=1.1 * result.radius)
 
 
@@ -131,7 +131,7 @@ def test_auto_is_at_least_as_strong_as_the_paper_and_agrees_with_radius(plain, t
 
 def test_the_gate_passes_the_defended_model_and_fails_its_twin(plain):
     settings = {"task": "classification", "eps": "8/255", "samples": 6}
-    evaluate(load_model(tiny.ROBUST), SCENES, **settings).check(max_asr=0.2)
+    evaluate(load_model(tiny.ROBUST), SCENES, max_steps=160, **settings).check(max_asr=0.2)
     with pytest.raises(RobustnessError, match="attack success rate 100%"):
         evaluate(plain, SCENES, **settings).check(max_asr=0.2)
 

@@ -125,6 +125,6 @@ def test_the_search_with_no_gradient_breaks_what_nothing_else_reaches():
             flat = images.detach().flatten(1).cpu().numpy() - 0.5
             return torch.tensor(flat @ self.layer.weight.cpu().numpy().T, device=images.device)
 
-    result = evaluate(Opaque(), toys.data(), eps="24/255", words=0, direction="TR", targets=0)
+    result = evaluate(Opaque(), toys.data(), eps="24/255", words=0, direction="TR", targets=0, max_steps=310)
     assert result.stages["gradient-free"] >= 3
     assert result.doubts

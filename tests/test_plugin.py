@@ -240,7 +240,8 @@ def test_a_conftest_may_override_the_fixtures(run, pytester):
 
 def test_each_task_gets_its_own_model_and_data(run, tmp_path):
     source = gate(HOLDS) + gate('attack="fgsm", task="entailment", eps="1/255"').replace("test_gate", "test_entailment")
-    source += "def test_both(vlp_evaluate):\n    vlp_evaluate(attack='fgsm', task='entailment')\n    vlp_evaluate(attack='fgsm')"
+    source += "def test_both(vlp_evaluate):\n    vlp_evaluate(attack='fgsm', task='entailment')\n"
+    source += "    vlp_evaluate(attack='fgsm')"
     outcome = run(source, f"--vlp-model=entailment={tiny.ROBUST}", f"--vlp-data=entailment={scenes.write(tmp_path, 4)}")
     outcome.assert_outcomes(passed=3)
     assert {(each["task"], each["model"]) for each in outcome.records} == {

@@ -191,7 +191,7 @@ def test_a_collapsed_model_scores_zero():
 def test_a_model_too_poor_to_judge_fails():
     result = evaluate(toys.Linear(noise=20), toys.data(64), **QUICK | {"eps": "1/255"})
     assert 0 < result.metrics["TR@1"].clean < 0.2
-    with pytest.raises(InconclusiveError, match="under min_clean=0.2"):
+    with pytest.raises(InconclusiveError, match=r"under min_clean=0\.2"):
         result.check(max_asr=0.99)
 
 

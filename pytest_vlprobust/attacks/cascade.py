@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pytest_vlprobust.attacks.base import Inputs, Traits
-from pytest_vlprobust.attacks.chase import Aim, aims_by_case, aims_by_query, chase, still_standing, witnesses
+from pytest_vlprobust.attacks.chase import Aim, Start, aims_by_case, aims_by_query, chase, still_standing, witnesses
 from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.attacks.squares import search_squares
 from pytest_vlprobust.attacks.swaps import Source, Swapping, margin_harm, swap_in_cases
@@ -16,7 +16,10 @@ from pytest_vlprobust.tasks.base import Case
 REVISION = 1
 QUICK_STEPS = 10
 LONG_STEPS = 50
-TARGETED_STEPS = 15
+NEAREST_TARGETS = 3
+DEEP_STEPS = 100
+FURTHER_STEPS = 50
+LAST_TRIES: tuple[tuple[str, int, Start], ...] = (("restart", DEEP_STEPS, "random"), ("polish", LONG_STEPS, "witness"))
 JOINT_ROUNDS = 2
 JOINT_STEPS = 15
 SQUARE_TRIES = 100
@@ -41,14 +44,14 @@ class Margin:
             return Inputs(torch.cat(found))
         # A query that cannot be broken holds back those that share its image.
         shared = {aim.row for aim in still_standing(problem, aims) if len(aim.queries) > 1}
-        chase(problem, [aim for aim in aims_by_query(problem) if aim.row in shared], self.steps, "margin", resume=True)
+        chase(problem, [aim for aim in aims_by_query(problem) if aim.row in shared], self.steps, "margin", "witness")
         return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Swapping):
     keep_meaning: bool = True
-    max_steps: int = 325
+    max_steps: int = 940
     """The most steps, with a gradient or without, that any one query is given."""
     targets: int = 9
 
@@ -76,20 +79,22 @@ class Auto(Swapping):
         if problem.blind:
             return self._without_stopping(problem, source, spend(LONG_STEPS))
         chase(problem, aims_by_case(problem), spend(QUICK_STEPS), "quick")
-        chase(problem, aims_by_query(problem), spend(LONG_STEPS), "long", resume=True)
-        targets = {
-            aim: problem.task.targets(aim.queries[0], problem.clean_outcomes[aim.queries[0]], self.targets)
-            for aim in aims_by_query(problem)
-        }
-        for turn in range(self.targets):
-            aims = [replace(aim, target=theirs[turn]) for aim, theirs in targets.items() if turn < len(theirs)]
-            chase(problem, aims, spend(TARGETED_STEPS), "targeted")
+        chase(problem, aims_by_query(problem), spend(LONG_STEPS), "long", "witness")
+        targeted = _targeted(problem, self.targets)
+        for aims in targeted[:NEAREST_TARGETS]:
+            chase(problem, aims, spend(DEEP_STEPS), "targeted", "random")
+        if further := targeted[NEAREST_TARGETS:]:
+            # These seldom succeed, so they gain more from sharing batches than from waiting for each other.
+            steps = spend(FURTHER_STEPS * len(further)) // len(further)
+            chase(problem, [aim for aims in further for aim in aims], steps, "targeted", "random")
+        for stage, steps, start in LAST_TRIES:
+            aims = [_at_nearest_miss(problem, aim) for aim in aims_by_query(problem)]
+            chase(problem, aims, spend(steps), stage, start)
         if swaps:
             _swap(problem, source, "text", on_witness=False)
             for _ in range(JOINT_ROUNDS if problem.eps else 0):
-                chase(
-                    problem, _swap(problem, source, "joint", on_witness=True), spend(JOINT_STEPS), "joint", resume=True
-                )
+                aims = _swap(problem, source, "joint", on_witness=True)
+                chase(problem, aims, spend(JOINT_STEPS), "joint", "witness")
         search_squares(problem, aims_by_query(problem), spend(SQUARE_TRIES))
         return None
 
@@ -101,6 +106,21 @@ class Auto(Swapping):
             texts = swap_in_cases(problem.cases, problem.words, source, harm, breadth=WORDS_TRIED_AT_ONCE)
         aims = [replace(aim, texts=texts[aim.row]) for aim in aims_by_case(problem)]
         return Inputs(torch.cat(chase(problem, aims, steps, "long")) if steps else None, texts)
+
+
+def _targeted(problem: Problem, count: int) -> list[list[Aim]]:
+    """The standing queries aimed at their nearest wrong answers, then at their second nearest, and so on."""
+    turns: list[list[Aim]] = [[] for _ in range(count)]
+    for aim in aims_by_query(problem):
+        (query,) = aim.queries
+        for turn, target in zip(turns, problem.task.targets(query, problem.clean_outcomes[query], count), strict=False):
+            turn.append(replace(aim, target=target))
+    return turns
+
+
+def _at_nearest_miss(problem: Problem, aim: Aim) -> Aim:
+    rivals = problem.outcome(aim.queries[0]).rivals[: problem.task.k]
+    return replace(aim, target=rivals) if aim.queries[0].kind != "IR" else aim
 
 
 def _swap(problem: Problem, source: Source, stage: str, *, on_witness: bool) -> list[Aim]:

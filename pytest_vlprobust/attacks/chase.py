@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from pytest_vlprobust.tasks.base import Contest, QueryId, padded
 
 # A broken query adds this to its image's loss, so that no earlier iterate still counts as the best.
 REWARD = 100.0
+
+Start = Literal["clean", "witness", "random"]
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,11 @@ class Chase:
             self._submit(unfinished, self.best_images)
 
 
-def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, *, resume: bool = False) -> list[Tensor]:
-    """Run gradient steps on each aim, from the clean image or, to `resume`, from its witness so far.
+def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, start: Start = "clean") -> list[Tensor]:
+    """Run gradient steps on each aim, from the clean image, from its witness so far, or from a random point.
 
-    When the problem is blind, no aim is dropped, and the result is their best iterates, a batch at a time.
+    A random start is for exploring, so it takes APGD's own long first steps. When the problem is blind, no aim is
+    dropped, and the result is their best iterates, a batch at a time.
     """
     found = []
     for batch in batched(aims, problem.search.batch.images):
@@ -130,9 +134,13 @@ def chase(problem: Problem, aims: Sequence[Aim], steps: int, stage: str, *, resu
         some = batch if problem.blind else still_standing(problem, batch)
         if not some or not steps:
             continue
-        walk = Walk.around(problem, [aim.row for aim in some], witnesses(problem, some) if resume else None)
+        walk = Walk.around(problem, [aim.row for aim in some], witnesses(problem, some) if start == "witness" else None)
+        optimiser = AdaptiveSteps(problem.eps, steps)
+        if start == "random":
+            walk.scatter(torch.cat([problem.uniform([aim.row], stage, aim.queries, aim.target) for aim in some]))
+            optimiser = AdaptiveSteps(2 * problem.eps, steps, momentum=0, inertia=0.25)
         search = Chase(problem, some, stage)
-        ascend(problem, walk, search.loss, AdaptiveSteps(problem.eps, steps), steps, watcher=search)
+        ascend(problem, walk, search.loss, optimiser, steps, watcher=search)
         search.finish()
         found.append(search.best_images)
     return found

@@ -82,7 +82,7 @@ def ascend(
 
     With a watcher, iterates are evaluated on the 8-bit grid. With none, no step waits for the device.
     """
-    others = [*views, *[lambda images: images] * (problem.draws - 1)]
+    others: list[View] = [*views, *[torch.clone] * (problem.draws - 1)]
     walk.memory |= {"flat_steps": torch.zeros_like(walk.rows), "broke_down": torch.zeros_like(walk.rows).bool()}
     for step in range(steps + (watcher is not None)):
         images = (problem.on_grid(walk.image) if watcher else walk.image).detach().requires_grad_()

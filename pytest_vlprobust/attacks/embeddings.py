@@ -49,7 +49,7 @@ def divergence(moved: Embedded, reference: Embedded) -> Tensor:
 
 
 def distance(moved: Embedded, reference: Embedded) -> Tensor:
-    return torch.linalg.vector_norm(torch.sub(*_side_by_side(moved, reference, 0)), dim=1)
+    return torch.sub(*_side_by_side(moved, reference, 0)).square().sum(1).sqrt()
 
 
 def mean_by_case(problem: Problem, counts: Sequence[int]) -> Tensor:

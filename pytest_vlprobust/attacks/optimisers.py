@@ -49,7 +49,7 @@ class Adam:
 
 @dataclass(frozen=True)
 class AdaptiveSteps:
-    """Sign steps with momentum under APGD's rule (Croce and Hein 2020).
+    """Sign steps under APGD's rule (Croce and Hein 2020).
 
     At each checkpoint, an image whose loss has stopped rising goes back to its best point and halves its step.
     """
@@ -57,6 +57,9 @@ class AdaptiveSteps:
     size: float
     steps: int
     momentum: float = 0.5
+    """Of the gradients, which gains most in the first few steps."""
+    inertia: float = 0.0
+    """Of the iterates, as in APGD, which does better on the rough losses of defended models."""
 
     @cached_property
     def windows(self) -> dict[int, int]:
@@ -90,7 +93,11 @@ class AdaptiveSteps:
             state |= {"halved": halve, "best_at_checkpoint": state["best"], "rises": torch.zeros_like(loss)}
             image = state["best_image"].where(per_row(halve), image)
             gradient = state["best_gradient"].where(per_row(halve), gradient)
-        return image + per_row(state["size"]) * _with_momentum(walk, gradient, self.momentum).sign()
+        ahead = image + per_row(state["size"]) * _with_momentum(walk, gradient, self.momentum).sign()
+        before, state["before"] = state.get("before"), image
+        if not self.inertia or before is None:
+            return ahead
+        return walk.project(ahead).lerp(2 * image - before, self.inertia)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Radius:
             _find_boundary(problem, aims, walk.memory["direction"], walk.memory["radius"].tolist())
             # A radius that is too large would pass a weak model, so what is left gets a long search at the ceiling.
             left = still_standing(problem, aims)
-            chase(problem, left, LONG_STEPS, STAGE, resume=True)
+            chase(problem, left, LONG_STEPS, STAGE, "witness")
             if late := [aim for aim in left if not problem.is_standing(aim.queries[0])]:
                 directions = (witnesses(problem, late) - problem.images[[aim.row for aim in late]]) / problem.eps
                 _find_boundary(problem, late, directions, [problem.eps] * len(late))

@@ -53,7 +53,7 @@ def _search(problem: Problem, aims: Sequence[Aim], tries: int) -> None:
 
 def _squares(places: Tensor, area: float, size: Sequence[int]) -> Tensor:
     """B x 1 x H x W masks."""
-    spans = []
+    spans: list[Tensor] = []
     for place, length in zip(places.T, size, strict=True):
         side = max(round(sqrt(area) * length), 1)
         offsets = torch.arange(length, device=places.device) - (place * (length - side + 1)).long()[:, None]

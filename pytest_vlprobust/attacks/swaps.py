@@ -34,7 +34,8 @@ class Swapping:
         return (self.masked_lm, self.nli_model) if self.keep_meaning else (self.masked_lm,)
 
     def source(self, problem: Problem) -> Source:
-        device, known = problem.images.device, {}
+        device = problem.images.device
+        known: dict[Word, list[str]] = {}
 
         def find(words: Sequence[Word]) -> list[list[str]]:
             proposer = masked_language_model(self.masked_lm, device)

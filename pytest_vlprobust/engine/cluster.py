@@ -1,5 +1,6 @@
 """Crafting on a Ray cluster. Ray places the actors, hands out the chunks and retries those of an actor that dies."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -123,9 +124,9 @@ def _connect(address: str, stack: ExitStack) -> Any:
     try:
         if address == "local":
             os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-            ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+            ray.init(address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         else:
-            ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cannot use the Ray cluster at {address}: {error}") from None
     stack.callback(ray.shutdown)

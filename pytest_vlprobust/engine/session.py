@@ -120,13 +120,14 @@ class Session:
 
     def _memory(self) -> Memory:
         key = digest(self.identity, self.batch)
-        memory = _memories[key] = _memories.pop(key, None) or Memory()
+        memory = _memories[key] = _memories.pop(key, Memory())
         while len(_memories) > MEMORIES_KEPT:
             _memories.popitem(last=False)
         return memory
 
     def _runner(self, model: Any, batch: BatchSize, **options: Any) -> Runner:
-        return Runner(model, self.spec.task, self.device, batch, **{"prepare": self._prepare} | options)
+        options.setdefault("prepare", self._prepare)
+        return Runner(model, self.spec.task, self.device, batch, **options)
 
     def task(self, kinds: tuple[str, ...]) -> Task:
         return task_class(self.spec.task, self.judge.fused)(self.data, self.gallery, self.spec.k, kinds)

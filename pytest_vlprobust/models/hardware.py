@@ -64,7 +64,7 @@ class BatchSize:
         """From the activations that one image's gradient needs."""
         on_gpu = device.type == "cuda"
         budget = GPU_SHARE_FOR_A_BATCH * total_memory(device) if on_gpu else CPU_BATCH_BYTES
-        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 256 if on_gpu else 64)
+        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 256)
         images = 1 << fit.bit_length() - 1
         return cls(images, min(max(images * 16, 64), 2048) if on_gpu else max(images * 4, 64))
 

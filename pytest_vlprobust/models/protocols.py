@@ -43,7 +43,7 @@ class FusedModel(Protocol):
         """B x 3 x H x W to B x N x W."""
 
     def text_tokens(self, texts: list[str]) -> tuple[Tensor, Tensor]:
-        """The T x L x W states that `fuse` takes, and a T x L mask that is True on tokens and False on right padding."""
+        """The T x L x W states that `fuse` takes, and a T x L mask that is False on the padding at the right."""
 
     def fuse(self, image_tokens: Tensor, states: Tensor, mask: Tensor) -> Tensor:
         """T x L x W. T is a multiple of B, and each image goes with its T / B consecutive texts."""

@@ -102,7 +102,7 @@ class Runner:
         around: Callable[[Tensor | None], AbstractContextManager[object]] = nullcontext,
         prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels,
     ) -> None:
-        """`around` is entered for each call of the model, given its pixels if any. `prepare` maps pixels before that."""
+        """`around` is entered for each call of the model, given its pixels if any. `prepare` maps pixels first."""
         self.model = model.for_task(task, padded=padded) if hasattr(model, "for_task") else model
         self.device, self.batch, self.around, self.prepare = device, batch, around, prepare
         self.label = label

@@ -69,7 +69,7 @@ class MaskedLanguageModel(_LanguageModel):
         """Whole words that could stand where each word does, likeliest first."""
         spellings = self.tokenizer([word.spelling for word in words], add_special_tokens=False)["input_ids"]
         mask = self.tokenizer.mask_token
-        # Seen unmasked, a word draws substitutes near its meaning. One of many pieces would draw pieces, so it is masked.
+        # Seen unmasked, a word draws substitutes near its meaning. One of many pieces draws pieces, so mask it.
         asked = [
             word
             if len(pieces) == 1

@@ -56,7 +56,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for gate, words in gates:
         words = [name_part(gate, name) for name in ("attack", "eps")] if len(marks) > 1 else words
         task = gate.spec.task
-        for spec in [gate.model] if gate.model or own_model else settings.models(task) or [None]:
+        models: list[str | None] = [] if gate.model or own_model else [*settings.models(task)]
+        for spec in models or [gate.model]:
             values: dict[str, Any] = {GATE_FIXTURE: Planned(gate, marks)}
             if not own_model:
                 values["vlp_model"] = Choice(spec, task)

@@ -35,7 +35,7 @@ def heat_maps(runner: Runner, tokens: Tensor, texts: Pairing) -> Tensor:
     """The Grad-CAM map of each pair, on the patch grid. It is differentiable in `tokens`, if they need a gradient."""
     heat = runner.over_pairs(partial(_grad_cam, runner), tokens, texts)
     height, width = input_size(runner.model)
-    return heat.unflatten(1, (round(sqrt(heat.shape[1] * height / width)), -1))
+    return torch.unflatten(heat, 1, (round(sqrt(heat.shape[1] * height / width)), -1))
 
 
 def _grad_cam(runner: Runner, tokens: Tensor, states: Tensor, mask: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pytest_vlprobust.models.pixels import as_pixels
 IMAGES = 100
 # Fewer images are a subset of more, so what a slow attack leaves standing here, it leaves standing among all.
 IMAGES_BESIDE_AUTO = {"coattack": 24, "sga": 8}
+FEW_STEPS = {"auto, 2 steps": {"attack": "auto", "max_steps": 2}, "coattack": {"attack": "coattack"}}
 
 
 def attack(model, data, **arguments):
@@ -45,10 +46,17 @@ def test_auto_at_one_level(figures, siglip, flickr):
     figures(measure)
 
 
+def test_time_of_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
+    def measure():
+        common = {"eps": "2/255", "words": 0, "samples": 8}
+        return {name: evaluate(siglip, flickr, **common | each).seconds for name, each in FEW_STEPS.items()}
+
+    figures(measure)
+
+
 def test_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
-    settings = {"coattack": {"attack": "coattack"}, "auto, 2 steps": {"attack": "auto", "max_steps": 2}}
     figures(
-        lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in settings.items()}
+        lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in FEW_STEPS.items()}
     )
 
 
@@ -76,7 +84,7 @@ def test_the_papers_order_of_attacks(figures, siglip, flickr_one_caption):
 
 
 class RoundedProducts(TorchDispatchMode):
-    """bfloat16 products as hardware does them (float32 sums, rounded once), for a CPU that would emulate them slowly."""
+    """bfloat16 products as hardware does them (float32 sums, rounded once), for a CPU that has no such unit."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         is_product = func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "linear") or "attention" in func.__name__
