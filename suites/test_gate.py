@@ -5,8 +5,10 @@ import pytest
 from pytest_vlprobust import vlp_robust
 
 
+# At this budget SigLIP loses 5 of these 12 images' TR queries. Its limit allows two more, since the search's precision
+# differs between machines. IR is left out because, at 21 of 24, it could hardly get worse.
 # A model that nobody measured gets the default limit of 50%.
-@vlp_robust(attack="coattack", eps="1/255", samples=12, max_asr={"siglip": 0.9})
+@vlp_robust(attack="coattack", eps="1/255", samples=12, direction="TR", max_asr={"siglip": 0.6})
 def test_coattack(): ...
 
 

@@ -1,17 +1,22 @@
 """What only a GPU can show. `.ci/gpu` runs these, with no network."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from pytest_vlprobust import evaluate, load_model
 from pytest_vlprobust.attacks import descent, paper
 from pytest_vlprobust.engine.session import forget_galleries
+from pytest_vlprobust.models.albef.config import AlbefConfig
+from pytest_vlprobust.models.albef.loading import random_albef
 from pytest_vlprobust.spec import TASKS
 from tests import tiny, toys
 from tests.tiny import scenes
 
 pytestmark = pytest.mark.gpu
 SCENES = scenes.dataset(100, seed=3)
+VOCABULARY = Path(tiny.__file__).parent / "plain" / "vocab.txt"
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +50,22 @@ def test_a_run_repeats_exactly(model, attack):
         return evaluate(model, SCENES, attack=attack, eps="1/255", words=0, samples=16, device="cuda").queries
 
     assert run() == run()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_a_run_with_long_attention_repeats_exactly(precision):
+    config = AlbefConfig(
+        image_layers=2,
+        text_layers=2,
+        first_fusion_layer=1,
+        gradcam_layer=1,
+        vocab_size=len(VOCABULARY.read_text().split()),
+    )
+    albef = random_albef(VOCABULARY, config)
+    first, second = (evaluate(albef, SCENES[:8], attack="pgd", precision=precision, device="cuda") for _ in range(2))
+    assert not first.notes
+    assert all((a.witness.image == b.witness.image).all() for a, b in zip(first.queries, second.queries, strict=True))
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_second_run_comes_from_the_cache(model, tmp_path):

@@ -89,7 +89,8 @@ class Auto(Swapping):
             chase(problem, [aim for aims in further for aim in aims], steps, "targeted", "random")
         for stage, steps, start in LAST_TRIES:
             aims = [_at_nearest_miss(problem, aim) for aim in aims_by_query(problem)]
-            chase(problem, aims, spend(steps), stage, start)
+            # These are often near misses, by less than half precision can see.
+            chase(problem.in_float32(), aims, spend(steps), stage, start)
         if swaps:
             _swap(problem, source, "text", on_witness=False)
             for _ in range(JOINT_ROUNDS if problem.eps else 0):

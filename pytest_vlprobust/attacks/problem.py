@@ -1,7 +1,7 @@
 """What an attack is given, and how the harness keeps it honest."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -59,6 +59,7 @@ class Problem:
     """How many gradients to average, for a model whose outputs are random."""
     loss_scale: float = 1.0
     known_outcomes: Mapping[QueryId, Outcome] | None = None
+    float32_search: Runner | None = None
     attempts: dict[QueryId, Attempt] = field(default_factory=dict)
     """The worst case so far for each query."""
     doubts: dict[int, str] = field(default_factory=dict)
@@ -89,6 +90,11 @@ class Problem:
         if self.known_outcomes is not None:
             return self.known_outcomes
         return {query: found for each in self.task.outcomes(self.cases, self.clean) for query, found in each.items()}
+
+    def in_float32(self) -> "Problem":
+        """The same problem, with the same record of attempts, searched with no loss of precision."""
+        search = self.float32_search or self.search
+        return replace(self, search=search, loss_scale=1.0, known_outcomes=self.clean_outcomes)
 
     def generator(self, row: int, *purpose: object) -> torch.Generator:
         """Randomness that depends on the run's seed, the sample and the purpose, and on nothing else."""

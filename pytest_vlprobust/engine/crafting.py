@@ -12,10 +12,12 @@ from pytest_vlprobust.attacks import Attack, Problem
 from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.attacks.problem import Candidate
 from pytest_vlprobust.engine.session import Session
+from pytest_vlprobust.models.hardware import repeatable_kernels
 from pytest_vlprobust.models.pixels import as_pixels, to_levels
 from pytest_vlprobust.models.runner import Runner, batched
 from pytest_vlprobust.tasks.base import Case, Outcome, QueryId, Task
 
+NOT_REPEATABLE = "the model uses a GPU kernel with no deterministic form, so two runs may differ a little"
 RANDOM_DRAWS = 8
 FLOAT16_LOSS_SCALE = 1024.0
 # Compiling takes about as long as gradients with this many bytes of activations in all.
@@ -90,15 +92,27 @@ class Crafter:
             draws=RANDOM_DRAWS if self.needs_gradient and session.probe.is_random else 1,
             loss_scale=FLOAT16_LOSS_SCALE if search.label == "fp16" else 1.0,
             known_outcomes=self.clean_outcomes,
+            float32_search=session.plain_search if not search.label.startswith("fp32") else search,
         )
 
     def craft(self, cases: Sequence[Case]) -> Chunk:
         def in_batches() -> Chunk:
-            parts = [self._craft(some) for some in batched(cases, self.session.batch.images)]
+            parts = [self._craft_repeatably(some) for some in batched(cases, self.session.batch.images)]
             doubts = {case: reason for part in parts for case, reason in part.doubts.items()}
             return Chunk([crafted for part in parts for crafted in part.crafted], doubts)
 
         return self.session.batch.halving(in_batches)
+
+    def _craft_repeatably(self, cases: Sequence[Case]) -> Chunk:
+        if self.session.device.type == "cuda" and NOT_REPEATABLE not in self.session.notes:
+            try:
+                with repeatable_kernels():
+                    return self._craft(cases)
+            except RuntimeError as error:
+                if "deterministic" not in str(error):
+                    raise
+                self.session.notes.append(NOT_REPEATABLE)
+        return self._craft(cases)
 
     def _craft(self, cases: Sequence[Case]) -> Chunk:
         chunk = self._run(self._problem(cases, self.search))

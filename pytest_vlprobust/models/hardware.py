@@ -1,8 +1,9 @@
 """The device, the precision of the search, and how much goes through the model at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -48,6 +49,20 @@ def total_memory(device: torch.device) -> int:
     return 4 << 30
 
 
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """A GPU's attention gradient is otherwise summed in no fixed order, and an attack magnifies the last bit."""
+    settings: Any = torch.utils.deterministic
+    was, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was, warn_only=warned)
+        settings.fill_uninitialized_memory = filled
+
+
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
 
@@ -64,7 +79,7 @@ class BatchSize:
         """From the activations that one image's gradient needs."""
         on_gpu = device.type == "cuda"
         budget = GPU_SHARE_FOR_A_BATCH * total_memory(device) if on_gpu else CPU_BATCH_BYTES
-        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 256)
+        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 1024 if on_gpu else 256)
         images = 1 << fit.bit_length() - 1
         return cls(images, min(max(images * 16, 64), 2048) if on_gpu else max(images * 4, 64))
 

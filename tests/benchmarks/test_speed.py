@@ -164,14 +164,16 @@ def test_gradient_steps_beside_the_matrix_rate(figures, request, monkeypatch, ph
     operations = vit_step_operations(197, layers=11 + 1 / 6) if name == "clip" else vit_step_operations(577)
 
     def measure():
-        arguments = {"attack": "pgd", "target": "uni", "steps": steps}
-        first_run, result = (evaluate(model, first(photos, count, 1), **arguments) for _ in range(2))
-        rate, limit = count * steps * operations / result.seconds, matrix_rate(DTYPES[result.provenance["precision"]])
+        # The difference between a long and a short run leaves out all that is done once a batch.
+        data, arguments = first(photos, count, 1), {"attack": "pgd", "target": "uni"}
+        cold, short, long = (evaluate(model, data, steps=each, **arguments) for each in (1, 1, 1 + steps))
+        rate = count * steps * operations / (long.seconds - short.seconds)
+        limit = matrix_rate(DTYPES[long.provenance["precision"]])
         return {
             "TFLOP/s": rate / 1e12,
             "limit": limit / 1e12,
             "share": rate / limit,
-            "warm-up": first_run.seconds - result.seconds,
+            "warm-up": cold.seconds - short.seconds,
         }
 
     figures(measure)
