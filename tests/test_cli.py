@@ -124,7 +124,7 @@ def test_the_workflow_never_installs_by_bare_name(pytester, monkeypatch, tmp_pat
 def language_models(monkeypatch):
     """The names asked for. The real ones take long to load."""
     asked = []
-    for loader in ("MaskedLanguageModel", "MeaningFilter"):
+    for loader in ("MaskedLanguageModel", "InferenceModel"):
         monkeypatch.setattr(language, loader, lambda name, device: asked.append(name))
     return asked
 
@@ -151,7 +151,7 @@ def test_prefetch_loads_what_markers_and_options_name_and_runs_no_test(pytester,
 
 def test_prefetch_with_no_tests_follows_the_options(pytester, language_models):
     assert cli.main(["prefetch", f"--vlp-model={tiny.PLAIN}"]) == 0
-    assert language_models == [language.MASKED_LM, language.NLI_MODEL]
+    assert language_models == [language.MASKED_LM, *language.NLI_MODELS]
 
 
 def test_prefetch_fails_on_what_it_cannot_get(pytester, capsys):

@@ -145,7 +145,7 @@ def test_what_each_slip_can_do(kind, text, expected):
 
 @quick
 @given(
-    vlp.compositions(vlp.image_corruptions(5), vlp.typos(2, kinds=list(SLIPS)), vlp.word_swaps(2, nli_model="a'b"))
+    vlp.compositions(vlp.image_corruptions(5), vlp.typos(2, kinds=list(SLIPS)), vlp.word_swaps(2, nli_models=("a'b",)))
     | vlp.linf_noise()
 )
 def test_the_printed_code_makes_the_same_perturbation(perturb):

@@ -74,7 +74,7 @@ def test_a_text_attack_that_changed_nothing_is_no_verdict():
 
 
 def test_the_filter_keeps_what_stays_true():
-    nli = language.meaning_filter(language.NLI_MODEL, CPU)
+    nli = language.meaning_filter(language.NLI_MODELS, CPU)
     pairs = [("A boy rides a bike.", f"A {word} rides a bike.") for word in ("girl", "child", "horse")]
     assert nli.entails(pairs) == [False, True, False]
     assert nli.entails([("A dog sleeps.", "An animal sleeps.")], both_ways=True) == [False]
@@ -84,8 +84,8 @@ def test_auto_swaps_only_what_the_filter_allows():
     result = attack(CAPTIONS, attack="auto", eps=0, direction="IR")
     changed = [pair for pair in swaps(result) if pair[0] != pair[1]]
     assert changed
-    assert all(language.meaning_filter(language.NLI_MODEL, CPU).entails(changed))
+    assert all(language.meaning_filter(language.NLI_MODELS, CPU).entails(changed))
 
 
 def test_auto_loads_no_language_model_when_the_image_is_enough():
-    assert attack(CAPTIONS, attack="auto", eps="40/255", masked_lm="absent", nli_model="absent").asr == 1
+    assert attack(CAPTIONS, attack="auto", eps="40/255", masked_lm="absent", nli_models=("absent",)).asr == 1

@@ -14,7 +14,7 @@ from pytest_vlprobust.errors import UnsupportedTaskError
 from pytest_vlprobust.models.pixels import to_levels, to_unit_range
 from pytest_vlprobust.perturbations.base import Context, Perturbation, check_severity
 from pytest_vlprobust.perturbations.images import IMAGE_CORRUPTIONS, Typographic
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODEL
+from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS
 from pytest_vlprobust.perturbations.synonyms import WordSwap
 from pytest_vlprobust.perturbations.typos import SLIPS, TYPING_SLIPS, TextEdit, Typo
 
@@ -107,14 +107,14 @@ class CorruptTexts(_Corruption):
 @dataclass(frozen=True)
 class SwapWords(CorruptTexts):
     masked_lm: str = MASKED_LM
-    nli_model: str = NLI_MODEL
+    nli_models: tuple[str, ...] = NLI_MODELS
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, helpers=(self.masked_lm, self.nli_model))
+        return replace(super().traits, helpers=(self.masked_lm, *self.nli_models))
 
     def _draw(self, random: Random) -> list[TextEdit]:
-        return [WordSwap(random.getrandbits(DRAW_BITS), self.masked_lm, self.nli_model)]
+        return [WordSwap(random.getrandbits(DRAW_BITS), self.masked_lm, self.nli_models)]
 
 
 _CLASSES = (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.models.runner import Seen, batched
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODEL, masked_language_model, meaning_filter
+from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
 from pytest_vlprobust.perturbations.words import Word, content_words
 from pytest_vlprobust.tasks.base import Case
 
@@ -27,11 +27,11 @@ class Swapping:
 
     keep_meaning: bool = False
     masked_lm: str = MASKED_LM
-    nli_model: str = NLI_MODEL
+    nli_models: tuple[str, ...] = NLI_MODELS
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        return (self.masked_lm, self.nli_model) if self.keep_meaning else (self.masked_lm,)
+        return (self.masked_lm, *self.nli_models) if self.keep_meaning else (self.masked_lm,)
 
     def source(self, problem: Problem) -> Source:
         device = problem.images.device
@@ -46,7 +46,7 @@ class Swapping:
             pairs = [(word.text, text) for word, texts in zip(words, versions, strict=True) for text in texts]
             # A caption need only stay true. A hypothesis or a phrase that says less may have another right answer.
             both_ways = problem.task.name != "retrieval"
-            kept = iter(meaning_filter(self.nli_model, device).entails(pairs, both_ways=both_ways))
+            kept = iter(meaning_filter(self.nli_models, device).entails(pairs, both_ways=both_ways))
             return [[text for text in texts if next(kept)] for texts in versions]
 
         def source(words: Sequence[Word]) -> list[list[str]]:

@@ -20,8 +20,8 @@ from pytest_vlprobust.tasks.base import Case, Outcome, QueryId, Task
 NOT_REPEATABLE = "the model uses a GPU kernel with no deterministic form, so two runs may differ a little"
 RANDOM_DRAWS = 8
 FLOAT16_LOSS_SCALE = 1024.0
-# Compiling takes about as long as gradients with this many bytes of activations in all.
-WORTH_COMPILING_BYTES = 3e13
+# Compiling takes 7 s and saves 3%, so it repays itself once the gradients have this many bytes of activations in all.
+WORTH_COMPILING_BYTES = 1.2e14
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice, product
+from itertools import compress, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from pytest_vlprobust.models.runner import batched
 from pytest_vlprobust.perturbations.words import STOP_WORDS, Word
 
 MASKED_LM = "google-bert/bert-base-uncased"
-NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
+# The search picks the most harmful swap that passes, and so finds any one model's mistakes. Two must agree.
+NLI_MODELS = ("cross-encoder/nli-MiniLM2-L6-H768", "cross-encoder/nli-deberta-v3-small")
 
 MOST_TOKENS = 128
 SHORTEST_SUBSTITUTE = 3
-LEAST_ENTAILMENT = 0.9
+LEAST_ENTAILMENT = 0.95
 # BERT-Attack's settings.
 SUBSTITUTES = 10
 LEAST_LOGIT = 0.3
@@ -124,7 +125,7 @@ def _usable(word: Word, tokens: Sequence[str]) -> list[str]:
     return [token for token in tokens if token != word.spelling.lower() and token not in STOP_WORDS]
 
 
-class MeaningFilter(_LanguageModel):
+class InferenceModel(_LanguageModel):
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__("AutoModelForSequenceClassification", name, device, unused=())
         labels = {label.lower(): index for index, label in self.model.config.id2label.items()}
@@ -133,16 +134,27 @@ class MeaningFilter(_LanguageModel):
         self.entailment = labels["entailment"]
 
     @torch.no_grad()
-    def entails(self, pairs: Sequence[tuple[str, str]], *, both_ways: bool = False) -> list[bool]:
-        """Whether the second text of each pair is true wherever the first is."""
+    def entails(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
         verdicts: list[bool] = []
         for some in batched(pairs, self.batch_size):
             _, inputs = self._encode(*zip(*some, strict=True))
             verdicts += (self.model(**inputs).logits.softmax(1)[:, self.entailment] >= LEAST_ENTAILMENT).tolist()
-        if not both_ways:
-            return verdicts
-        back = iter(self.entails([(after, before) for (before, after), ok in zip(pairs, verdicts, strict=True) if ok]))
-        return [ok and next(back) for ok in verdicts]
+        return verdicts
+
+
+class MeaningFilter:
+    def __init__(self, names: tuple[str, ...], device: torch.device) -> None:
+        if not names or isinstance(names, str):
+            raise InputError('nli_models must be a tuple of model names, such as ("org/name",).')
+        self.models = [InferenceModel(name, device) for name in names]
+
+    def entails(self, pairs: Sequence[tuple[str, str]], *, both_ways: bool = False) -> list[bool]:
+        """Whether every model holds that the second text of each pair is true wherever the first is."""
+        verdicts = [True] * len(pairs)
+        for model, backwards in product(self.models, range(1 + both_ways)):
+            found = iter(model.entails([(b, a) if backwards else (a, b) for a, b in compress(pairs, verdicts)]))
+            verdicts = [verdict and next(found) for verdict in verdicts]
+        return verdicts
 
 
 masked_language_model = lru_cache(maxsize=1)(MaskedLanguageModel)

@@ -8,7 +8,7 @@ import torch
 
 from pytest_vlprobust.models.runner import batched
 from pytest_vlprobust.perturbations.base import Context
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODEL, masked_language_model, meaning_filter
+from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
 from pytest_vlprobust.perturbations.typos import TextEdit, starting_from
 from pytest_vlprobust.perturbations.words import content_words
 from pytest_vlprobust.spec import check_count
@@ -27,9 +27,9 @@ def _proposals(text: str, masked_lm: str, device: str) -> list[tuple[str, ...]]:
 
 
 @lru_cache(TEXTS_KEPT)
-def _faithful(text: str, versions: tuple[str, ...], nli_model: str, device: str) -> list[str]:
+def _faithful(text: str, versions: tuple[str, ...], nli_models: tuple[str, ...], device: str) -> list[str]:
     pairs = [(text, version) for version in versions]
-    kept = meaning_filter(nli_model, torch.device(device)).entails(pairs, both_ways=True)
+    kept = meaning_filter(nli_models, torch.device(device)).entails(pairs, both_ways=True)
     return [version for version, same in zip(versions, kept, strict=True) if same]
 
 
@@ -38,7 +38,7 @@ class WordSwap(TextEdit):
     choice: int
     """Where among the proposals to start looking for one that keeps the meaning."""
     masked_lm: str = MASKED_LM
-    nli_model: str = NLI_MODEL
+    nli_models: tuple[str, ...] = NLI_MODELS
 
     def __post_init__(self) -> None:
         check_count("choice", self.choice, 0)
@@ -46,4 +46,4 @@ class WordSwap(TextEdit):
     def versions(self, text: str, context: Context) -> Iterator[str]:
         group, within = divmod(self.choice, CHECKED_AT_ONCE)
         for proposed in starting_from(group, _proposals(text, self.masked_lm, context.device)):
-            yield from starting_from(within, _faithful(text, proposed, self.nli_model, context.device))
+            yield from starting_from(within, _faithful(text, proposed, self.nli_models, context.device))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, repeat
 
 import pytest
 import torch
@@ -60,6 +61,6 @@ def _needs(gate: Gate, settings: Settings) -> Iterator[tuple[str, Callable[[], o
     if (data := gate.data or settings.data(spec.task)) != "sample":
         yield f"data {data} for {spec.task}", partial(load_data, data, task=spec.task, images=settings.images)
     if spec.words and spec.task != "classification":
-        loaders = (language.MaskedLanguageModel, language.MeaningFilter)
+        loaders = chain([language.MaskedLanguageModel], repeat(language.InferenceModel))
         for name, loader in zip(traits_of(build_attack(spec)).helpers, loaders, strict=False):
             yield f"language model {name}", partial(loader, name, torch.device("cpu"))

@@ -10,7 +10,7 @@ from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.perturbations.base import Perturbation, check_severity, in_turn
 from pytest_vlprobust.perturbations.images import IMAGE_CORRUPTIONS, ImageCorruption, LinfNoise
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODEL
+from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS
 from pytest_vlprobust.perturbations.synonyms import WordSwap
 from pytest_vlprobust.perturbations.typos import SLIPS, TYPING_SLIPS, Typo
 from pytest_vlprobust.spec import DEFAULT_EPS, LEVELS, Spec, check_choice, check_count
@@ -75,11 +75,11 @@ def typos(max_edits: int = 1, *, kinds: str | Sequence[str] = TYPING_SLIPS) -> s
 
 
 def word_swaps(
-    max_words: int = 1, *, masked_lm: str = MASKED_LM, nli_model: str = NLI_MODEL
+    max_words: int = 1, *, masked_lm: str = MASKED_LM, nli_models: tuple[str, ...] = NLI_MODELS
 ) -> st.SearchStrategy[Perturbation]:
     """Up to `max_words` swaps that keep the meaning, in each of the sample's texts."""
     check_count("max_words", max_words, 1)
-    swaps = st.builds(WordSwap, _CHOICES, st.just(masked_lm), st.just(nli_model))
+    swaps = st.builds(WordSwap, _CHOICES, st.just(masked_lm), st.just(nli_models))
     return st.lists(swaps, min_size=1, max_size=max_words).map(in_turn)
 
 

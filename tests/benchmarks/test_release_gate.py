@@ -1,4 +1,4 @@
-"""The shipped release gate, and the cache, on real SigLIP."""
+"""The shipped release gate, on real SigLIP, and the cache."""
 
 import copy
 from contextlib import nullcontext
@@ -11,7 +11,7 @@ from pytest_vlprobust import RobustnessError, evaluate, load_data
 from pytest_vlprobust.engine.session import forget_galleries
 from pytest_vlprobust.models.hardware import choose_precision
 from suites.test_gate import test_no_less_robust_than_the_baseline as shipped
-from tests.benchmarks.full_size import DEVICE, seconds
+from tests.benchmarks.full_size import DEVICE, clip, seconds
 from tests.benchmarks.test_strength import RoundedProducts
 
 (MARK,) = (mark for mark in shipped.pytestmark if mark.name == "vlp_robust")
@@ -56,10 +56,14 @@ def test_the_unchanged_model_under_other_seeds_and_precisions(figures, siglip):
     figures(measure)
 
 
-def test_a_second_run_from_the_cache(figures, siglip, tmp_path):
+def test_a_second_run_from_the_cache(figures, tmp_path):
+    model, results = clip("ViT-B-32"), []
+    evaluate(model, load_data("sample")[:2], attack="bert-attack")  # Loads BERT.
+
     def run():
         forget_galleries()
-        results.append(evaluate(siglip, load_data("sample"), attack="coattack", cache_dir=tmp_path))
+        results.append(evaluate(model, load_data("sample"), attack="coattack", cache_dir=tmp_path))
 
-    results = []
-    figures(lambda: {"first": seconds(run), "second": seconds(run), "reused": results[1].provenance["cases_from_cache"]})
+    figures(
+        lambda: {"first": seconds(run), "second": seconds(run), "reused": results[1].provenance["cases_from_cache"]}
+    )
