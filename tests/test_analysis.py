@@ -191,7 +191,7 @@ def test_an_attack_that_did_nothing_gives_no_figure(model, quick):
     """With nothing broken by the text, the count would read as "no conflicts"."""
     every_label = [("there is a", label) for label in ("entailment", "neutral", "contradiction")]
     unswappable = Dataset([replace(sample, hypotheses=every_label) for sample in DATA])
-    with pytest.raises(InconclusiveError, match=r"\(text alone\): the attack changed no"):
+    with pytest.raises(InconclusiveError, match=r"\(text alone\): the attack could not change"):
         analysis.count_conflicts(model, unswappable, task="entailment", **quick)
 
 

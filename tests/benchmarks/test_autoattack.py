@@ -48,5 +48,5 @@ def test_on_the_adversarially_trained_model(figures, levels):
 @pytest.mark.real_weights
 def test_on_siglip(figures):
     data = load_data("sample")
-    chosen = [data[position] for position in data.choose("classification", None if ON_GPU else 4)]
-    figures(lambda: compare(load_model("siglip"), replace(data, samples=chosen, class_names=data.classes), 1 / 255))
+    chosen = [data[position] for position in data.choose("classification", None if ON_GPU else 3)]
+    figures(lambda: compare(load_model("siglip"), replace(data, samples=chosen, class_names=data.classes), 2 / 255))

@@ -86,7 +86,7 @@ def test_a_plugins_reader_comes_first_and_is_checked(folder, monkeypatch):
         def pytest_vlp_load_data(self, spec):
             return Dataset([Sample("sku", folder / spec, ["x"])]) if spec.endswith(".jpg") else None
 
-    monkeypatch.setattr(registry, "pytest_plugins_with_hooks", [Plugin()])
+    monkeypatch.setattr(registry, "pytest_plugins_with_hooks", [(None, Plugin())])
     assert ids(load_data("a.jpg")) == ["sku"]
     assert len(load_data("sample")) == 64
     with pytest.raises(InputError, match="1 of 1 images are missing"):
