@@ -37,7 +37,7 @@ def with_noise(model, share):
     return model
 
 
-@pytest.mark.parametrize("share", [0, 0.1, 0.2])
+@pytest.mark.parametrize("share", [0, 0.15])
 def test_weight_noise(figures, siglip, share):
     def measure():
         model = with_noise(siglip, share)

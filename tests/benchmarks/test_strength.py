@@ -4,14 +4,17 @@ import os
 from contextlib import nullcontext
 from math import comb
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from pytest_vlprobust import evaluate
+from pytest_vlprobust import evaluate, load_model
 from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.models.hardware import choose_device, choose_precision
 from pytest_vlprobust.models.pixels import as_pixels
+from tests import tiny
+from tests.tiny import scenes
 
 IMAGES = 100
 # Fewer images are a subset of more, so what a slow attack leaves standing here, it leaves standing among all.
@@ -115,3 +118,10 @@ def test_bfloat16_is_no_weaker(figures, siglip, flickr):
         return {"fp32": counts(full), "bf16": counts(half), "native": native} | images
 
     figures(measure)
+
+
+@pytest.mark.parametrize("task", ["retrieval", "entailment", "grounding"])
+def test_the_papers_order_on_the_small_trained_model(figures, task):
+    model, data = load_model(tiny.PLAIN), scenes.dataset(100, seed=21)
+    names = ("bert-attack", "pgd", "vanilla", "coattack")
+    figures(lambda: {name: counts(evaluate(model, data, attack=name, task=task, samples=40)) for name in names})
