@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_vlprobust import evaluate
 from pytest_vlprobust.data import Dataset, Sample, load_data
 from pytest_vlprobust.data.images import open_image
 from pytest_vlprobust.errors import InputError
+from tests import tiny
 from tests.data import writers
 from tests.data.writers import write_photos
 
@@ -41,6 +43,8 @@ def test_every_format_gives_the_same_samples(write, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         images = list(pool.map(open_image, [sample.image for sample in pickle.loads(pickle.dumps(data))] * 8))
     assert images == [open_image(sample.image) for sample in expected] * 8
+    found, wanted = (evaluate(tiny.PLAIN, each, attack="fgsm").queries for each in (data, expected))
+    assert found == wanted
 
 
 @pytest.mark.parametrize("write", [*writers.OUR_READERS, writers.parquet])
