@@ -233,3 +233,9 @@ def test_resizing_matches_torch():
     for antialias in (False, True):
         expected = nn.functional.interpolate(images, (7, 21), mode="bicubic", antialias=antialias).clamp(0, 1)
         assert torch.allclose(resize(images, (7, 21), antialias), expected, atol=1e-5)
+
+
+def test_a_radius_is_sought_in_float32_even_where_half_precision_is_quicker(monkeypatch):
+    monkeypatch.setattr("pytest_vlprobust.engine.session.choose_precision", lambda name, device: "bf16")
+    found = {name: evaluate(toys.Linear(), toys.data(2), attack=name).provenance for name in ("radius", "fgsm")}
+    assert (found["radius"]["precision"], found["fgsm"]["precision"]) == ("fp32", "bf16")

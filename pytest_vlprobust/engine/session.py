@@ -73,7 +73,9 @@ class Session:
         self._loan = Loan(model, self.device)
         check_can_do(model, spec.task)
         self.data, self.count = arrange(data, spec)
-        self.precision = "fp32" if spec.paper else choose_precision(run.precision, self.device)
+        # Half precision blurs a fraction of a level, and makes radii larger than they are.
+        exact = spec.paper or (spec.attack == "radius" and run.precision == "auto")
+        self.precision = "fp32" if exact else choose_precision(run.precision, self.device)
         self.pixels: Pixels = target.pixels if target else Pixels(model, self.data, self.device)
         self._prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels
         if target and input_size(model) != input_size(target.model):
