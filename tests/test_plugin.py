@@ -276,7 +276,7 @@ def pytest_vlp_load_model(spec):
 
 
 def test_an_unused_plugin_imports_nothing_heavy_and_prints_nothing(pytester):
-    heavy = ("torch", "transformers", "numpy", "PIL", "pytest_vlprobust.spec")
+    heavy = ("torch", "transformers", "numpy", "PIL", "pytest_vlprobust.spec", "pytest_vlprobust.plugin.collector")
     pytester.makepyfile(f"import sys\ndef test_light():\n    assert not sys.modules.keys() & set({heavy})")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:benchmark"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)

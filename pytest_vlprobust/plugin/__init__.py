@@ -3,26 +3,37 @@
 Every pytest run in the environment loads this, so what it imports at the top must stay light.
 """
 
+from typing import Any
+
 import pytest
 
 from pytest_vlprobust import hookspec, registry
-from pytest_vlprobust.plugin import options
+from pytest_vlprobust.plugin import collection, fixtures, options, reporting
 from pytest_vlprobust.plugin.options import pytest_addoption
 
 __all__ = ["pytest_addoption"]
 
-# Each comes after those that it imports, or pytest warns that it could not rewrite them.
-pytest_plugins = [f"{__name__}.{name}" for name in ("collection", "fixtures", "baselines", "reporting", "workers")]
-
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspec)
+    # Named in `pytest_plugins`, these would have their assertions rewritten, which doubles the time to load them.
+    for module in (collection, fixtures, reporting):
+        pluginmanager.register(module)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "vlp_robust(attack, eps, ...): attack a vision-language model, and gate on it")
     if options.any_given(config):
         options.settings(config)
+    if options.given(config, "save") or options.given(config, "compare"):
+        config.pluginmanager.import_plugin(f"{__name__}.baselines")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config, specs: list[Any]) -> None:
+    from pytest_vlprobust.plugin.workers import give_shares
+
+    give_shares(config, specs)
 
 
 def pytest_plugin_registered(plugin: object, manager: pytest.PytestPluginManager) -> None:

@@ -13,7 +13,6 @@ import pytest
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.plugin import options
 from pytest_vlprobust.plugin.fixtures import TRIALS
-from pytest_vlprobust.plugin.marker import MARKER
 
 if TYPE_CHECKING:
     from pytest_vlprobust.gate.baseline_file import Baseline
@@ -23,8 +22,6 @@ ENTRIES = "vlp_baseline_entries"
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not (options.given(config, "save") or options.given(config, "compare")):
-        return
     settings = options.settings(config)
     try:
         settings.check_baseline_options()
@@ -32,14 +29,6 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     if settings.save:
         config.pluginmanager.register(Recorder(config, settings.save), "vlprobust-recorder")
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    for mark in metafunc.definition.iter_markers(MARKER):
-        try:
-            options.settings(metafunc.config).baseline_for(mark.kwargs.get("baseline"), metafunc.definition.path)
-        except InputError as error:
-            raise pytest.fail.Exception(f"{metafunc.definition.name}: {error}", pytrace=False) from None
 
 
 class Recorder:

@@ -14,7 +14,7 @@ from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models import load_model
 from pytest_vlprobust.models.hardware import choose_device
 from pytest_vlprobust.plugin import options, workers
-from pytest_vlprobust.plugin.collection import Choice
+from pytest_vlprobust.plugin.parametrizing import Choice
 from pytest_vlprobust.spec import Run, Spec
 
 MODELS_HELD = 3
@@ -41,7 +41,8 @@ class Bench:
         choose_device(run.device)
         return run
 
-    def model(self, choice: Choice) -> nn.Module:
+    def model(self, choice: Choice | None) -> nn.Module:
+        choice = choice or Choice(None)
         spec = choice.spec or self._only_model(choice.task)
         self.run  # noqa: B018  # A GPU that is not there should not wait for a download.
         # Zero-shot classification uses the retrieval checkpoint.
@@ -60,7 +61,8 @@ class Bench:
             raise InputError("this test cannot be repeated for each --vlp-model. Name one with model= on its marker.")
         return specs[0]
 
-    def data(self, choice: Choice) -> Dataset:
+    def data(self, choice: Choice | None) -> Dataset:
+        choice = choice or Choice(None)
         spec = choice.spec or self.settings.data(choice.task)
         if spec == "sample":
             data = self._load_data(spec)

@@ -1,36 +1,9 @@
-"""One test for each model, attack and eps."""
-
-from __future__ import annotations
-
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+"""Which tests are ours."""
 
 import pytest
 
-from pytest_vlprobust.errors import InputError
-from pytest_vlprobust.plugin import options
-from pytest_vlprobust.plugin.marker import MARKER
-
-if TYPE_CHECKING:
-    from pytest_vlprobust.plugin.gates import Gate
-
+MARKER = "vlp_robust"
 FIXTURES = frozenset({"vlp_model", "vlp_data", "vlp_result", "vlp_evaluate"})
-GATE_FIXTURE = "_vlp_gate"
-
-
-class Choice(NamedTuple):
-    """The parameter of `vlp_model` and `vlp_data`."""
-
-    spec: str | None
-    task: str = "retrieval"
-
-
-class Planned(NamedTuple):
-    """The parameter of the gate fixture."""
-
-    gate: Gate
-    marks: list[pytest.Mark]
-    """The markers that were made into tests. Any other on the item came with a `pytest.param`."""
 
 
 def is_ours(item: pytest.Item) -> bool:
@@ -39,48 +12,7 @@ def is_ours(item: pytest.Item) -> bool:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marks = list(metafunc.definition.iter_markers(MARKER))
-    if not marks and {"vlp_model", "vlp_evaluate"}.isdisjoint(metafunc.fixturenames):
-        return
-    settings, own_model = options.settings(metafunc.config), _has_own(metafunc, "vlp_model")
-    if not marks:
-        if not own_model and (specs := settings.models("retrieval")):
-            _parametrize(metafunc, [({"vlp_model": Choice(spec)}, [spec]) for spec in specs])
-        return
-    from pytest_vlprobust.plugin.gates import gates_of, name_part
+    if marks or not {"vlp_model", "vlp_evaluate"}.isdisjoint(metafunc.fixturenames):
+        from pytest_vlprobust.plugin.parametrizing import parametrize
 
-    try:
-        gates = [found for mark in reversed(marks) for found in gates_of(mark, settings)]
-    except InputError as error:
-        raise pytest.fail.Exception(f"{metafunc.definition.name}: {error}", pytrace=False) from None
-    rows = []
-    for gate, words in gates:
-        words = [name_part(gate, name) for name in ("attack", "eps")] if len(marks) > 1 else words
-        task = gate.spec.task
-        models: list[str | None] = [] if gate.model or own_model else [*settings.models(task)]
-        for spec in models or [gate.model]:
-            values: dict[str, Any] = {GATE_FIXTURE: Planned(gate, marks)}
-            if not own_model:
-                values["vlp_model"] = Choice(spec, task)
-            if not _has_own(metafunc, "vlp_data"):
-                values["vlp_data"] = Choice(gate.data, task)
-            rows.append((values, [spec, *words] if spec else words))
-    _parametrize(metafunc, rows)
-
-
-def _parametrize(metafunc: pytest.Metafunc, rows: list[tuple[dict[str, Any], list[str]]]) -> None:
-    names = list(rows[0][0])
-    # pytest drops these names again unless the test asks for them, but keeps their parameters for getfixturevalue.
-    metafunc.fixturenames.extend(name for name in names if name not in metafunc.fixturenames)
-    hidden = pytest.HIDDEN_PARAM if len(rows) == 1 else "vlp"
-    cases = [pytest.param(*values.values(), id="-".join(words) or hidden) for values, words in rows]
-    metafunc.parametrize(names, cases, indirect=True)
-
-
-def _has_own(metafunc: pytest.Metafunc, fixture: str) -> bool:
-    """Whether the user's fixture overrides ours for this test, so that the options do not name what it gives."""
-    conftests = [
-        plugin
-        for name, plugin in metafunc.config.pluginmanager.list_name_plugin()
-        if name.endswith("conftest.py") and Path(name).parent in metafunc.definition.path.parents
-    ]
-    return any(hasattr(owner, fixture) for owner in (metafunc.cls, metafunc.module, *conftests))
+        parametrize(metafunc, marks)

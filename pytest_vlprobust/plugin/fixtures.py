@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from pytest_vlprobust.errors import InconclusiveError, InputError
-from pytest_vlprobust.plugin.collection import Choice, is_ours
-from pytest_vlprobust.plugin.marker import MARKER
+from pytest_vlprobust.plugin.collection import MARKER, is_ours
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,14 +43,14 @@ def _without_traceback() -> Iterator[None]:
 def vlp_model(request: pytest.FixtureRequest) -> nn.Module:
     """The model under test, from --vlp-model. A conftest may override it."""
     with _without_traceback():
-        return _bench(request.config).model(getattr(request, "param", Choice(None)))
+        return _bench(request.config).model(getattr(request, "param", None))
 
 
 @pytest.fixture(scope="session")
 def vlp_data(request: pytest.FixtureRequest) -> Dataset:
     """The data, from --vlp-data, else the sample set. A conftest may override it."""
     with _without_traceback():
-        return _bench(request.config).data(getattr(request, "param", Choice(None)))
+        return _bench(request.config).data(getattr(request, "param", None))
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import pytest
 
-MARKER = "vlp_robust"
-
 
 def vlp_robust(
     *,

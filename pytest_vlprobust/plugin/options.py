@@ -21,7 +21,7 @@ OPTIONS: dict[str, tuple[_Kind, str, str]] = {
     "max_asr": ("float", "FRACTION", "fail above this attack success rate"),
     "max_regression": ("float", "FRACTION", "with a baseline, the loss that is tolerated"),
     "device": ("string", "DEVICE", "auto (CUDA, else MPS, else the CPU), cpu, cuda, cuda:N or mps"),
-    "precision": ("string", "NAME", "of the search: auto, fp32, bf16 or fp16. Scoring is always float32"),
+    "precision": ("string", "NAME", "of the search: auto, fp32, bf16, fp16 or int8. Scoring is always float32"),
     "batch_size": ("int", "N", "the most images, or texts, in one call of the model. Default: fitted to memory"),
     "json": ("string", "FILE", "write the results as JSON"),
     "html": ("string", "FILE", "write a self-contained HTML report"),

@@ -14,9 +14,8 @@ from pytest_vlprobust.errors import InputError, UnsupportedTaskError
 from pytest_vlprobust.models import load_model
 from pytest_vlprobust.perturbations import language
 from pytest_vlprobust.plugin import options
-from pytest_vlprobust.plugin.collection import is_ours
+from pytest_vlprobust.plugin.collection import MARKER, is_ours
 from pytest_vlprobust.plugin.gates import Gate, gates_of
-from pytest_vlprobust.plugin.marker import MARKER
 from pytest_vlprobust.plugin.settings import Settings
 
 

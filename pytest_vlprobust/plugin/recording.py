@@ -10,9 +10,9 @@ import pytest
 from pytest_vlprobust.errors import InconclusiveError, RobustnessError
 from pytest_vlprobust.gate.results import Result
 from pytest_vlprobust.plugin import options
-from pytest_vlprobust.plugin.collection import GATE_FIXTURE, Choice
+from pytest_vlprobust.plugin.collection import MARKER
 from pytest_vlprobust.plugin.fixtures import TRIALS
-from pytest_vlprobust.plugin.marker import MARKER
+from pytest_vlprobust.plugin.parametrizing import GATE_FIXTURE, Choice
 from pytest_vlprobust.report import junit
 from pytest_vlprobust.report.records import CASES, EXPORT, Record, record, to_json
 from pytest_vlprobust.report.text import printable_lines

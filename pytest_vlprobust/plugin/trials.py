@@ -15,9 +15,9 @@ from pytest_vlprobust.gate.limits import check_judgeable, enforce, no_verdict
 from pytest_vlprobust.gate.regression import Reference
 from pytest_vlprobust.gate.results import Result
 from pytest_vlprobust.plugin.bench import Bench
-from pytest_vlprobust.plugin.collection import Choice, Planned
+from pytest_vlprobust.plugin.collection import MARKER
 from pytest_vlprobust.plugin.gates import Gate, gates_of
-from pytest_vlprobust.plugin.marker import MARKER
+from pytest_vlprobust.plugin.parametrizing import Choice, Planned
 from pytest_vlprobust.spec import Limits, Run, names_of, take
 
 

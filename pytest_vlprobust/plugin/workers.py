@@ -1,25 +1,28 @@
 """Under xdist, each worker's share of the machine."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import pytest
 
-if TYPE_CHECKING:
-    from pytest_vlprobust.spec import Run
+from pytest_vlprobust.files import EXCHANGE_VARIABLE
+from pytest_vlprobust.spec import Run
 
 _SHARE = "VLPROBUST_WORKER"
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_setupnodes(specs: list[Any]) -> None:
+def give_shares(config: pytest.Config, specs: list[Any]) -> None:
+    exchange = TemporaryDirectory(prefix="vlprobust-", ignore_cleanup_errors=True)
+    config.add_cleanup(exchange.cleanup)
+    local = [spec for spec in specs if spec.popen]
+    for spec in local:
+        spec.env[EXCHANGE_VARIABLE] = exchange.name
     # A crashed worker's replacement has a new id but the same spec, so the place goes in the spec.
-    local = [spec for spec in specs if spec.popen and "CUDA_VISIBLE_DEVICES" not in spec.env]
-    for place, spec in enumerate(local):
-        spec.env[_SHARE] = f"{place}/{len(local)}"
+    unplaced = [spec for spec in local if "CUDA_VISIBLE_DEVICES" not in spec.env]
+    for place, spec in enumerate(unplaced):
+        spec.env[_SHARE] = f"{place}/{len(unplaced)}"
 
 
 def take_share(run: Run) -> Run:

@@ -1,0 +1,92 @@
+"""Gathering the records of all workers, and writing the reports."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.plugin import options
+from pytest_vlprobust.plugin.reporting import RECORDS, REPORTS
+from pytest_vlprobust.report import destinations
+from pytest_vlprobust.report.markdown import markdown_report
+from pytest_vlprobust.report.records import Findings, Record
+from pytest_vlprobust.report.terminal import summary_lines
+from pytest_vlprobust.report.text import printable
+
+
+class Collector:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.by_test: dict[str, list[Record]] = {}
+        self.skipped: set[str] = set()
+        self.paths: dict[str, Path] = {}
+        self.written: list[str] = []
+        self.problems: list[str] = []
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for _, records in sorted(self.by_test.items()) for record in records]
+
+    @property
+    def all_skipped(self) -> bool:
+        return bool(self.by_test) and self.skipped == self.by_test.keys()
+
+    def pytest_sessionstart(self) -> None:
+        if any(options.given(self.config, name) for name in REPORTS):
+            settings = options.settings(self.config)
+            given = {name: path for name in (*REPORTS, "save", "compare") if (path := settings.path(name))}
+            try:
+                destinations.begin(given)
+            except InputError as error:
+                raise pytest.UsageError(str(error)) from None
+            self.paths = {name: given[name] for name in REPORTS if name in given}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, RECORDS):
+            carried = json.loads(getattr(report, RECORDS))
+            self.by_test[report.nodeid] = carried["records"]
+            self.problems += carried["problems"]
+            if report.skipped and not hasattr(report, "wasxfail"):
+                self.skipped.add(report.nodeid)
+
+    @pytest.hookimpl(trylast=True)  # Other hooks may still change the exit status.
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._settle_exit_status(session)
+        if not self.paths and not self.records:
+            return
+        findings = Findings(self.records, int(session.exitstatus))
+        for name, path in self.paths.items():
+            try:
+                destinations.write(name, path, findings)
+                self.written.append(f"--vlp-{name} wrote {path}")
+            except InputError as error:
+                self.problems.append(str(error))
+        self._settle_exit_status(session)
+        if self.records and (job_summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            try:
+                with Path(job_summary).open("a", encoding="utf-8") as file:
+                    file.write(markdown_report(findings))
+            except OSError as error:  # Nobody asked for it, and a container may have the variable without the file.
+                self.written.append(f"GITHUB_STEP_SUMMARY was not written: {error}")
+
+    def _settle_exit_status(self, session: pytest.Session) -> None:
+        if (self.all_skipped or self.problems) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not (self.records or self.all_skipped or self.problems):
+            return
+
+        terminalreporter.section("robustness")
+        for line, style in summary_lines(self.records, self.config.get_terminal_writer().fullwidth):
+            terminalreporter.line(line, **style)
+        for line in self.written:
+            terminalreporter.line(printable(line))
+        for problem in self.problems:
+            terminalreporter.line(printable(f"A report is incomplete, so the run fails: {problem}"), red=True)
+        if self.all_skipped:
+            terminalreporter.line(
+                "Every robustness test was skipped, so nothing was checked and the run fails.", red=True
+            )

@@ -1,0 +1,78 @@
+"""One test for each model, attack and eps."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pytest
+
+from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.plugin import options
+
+if TYPE_CHECKING:
+    from pytest_vlprobust.plugin.gates import Gate
+
+GATE_FIXTURE = "_vlp_gate"
+
+
+class Choice(NamedTuple):
+    """The parameter of `vlp_model` and `vlp_data`."""
+
+    spec: str | None
+    task: str = "retrieval"
+
+
+class Planned(NamedTuple):
+    """The parameter of the gate fixture."""
+
+    gate: "Gate"
+    marks: list[pytest.Mark]
+    """The markers that were made into tests. Any other on the item came with a `pytest.param`."""
+
+
+def parametrize(metafunc: pytest.Metafunc, marks: list[pytest.Mark]) -> None:
+    settings, own_model = options.settings(metafunc.config), _has_own(metafunc, "vlp_model")
+    if not marks:
+        if not own_model and (specs := settings.models("retrieval")):
+            _add_cases(metafunc, [({"vlp_model": Choice(spec)}, [spec]) for spec in specs])
+        return
+    from pytest_vlprobust.plugin.gates import gates_of, name_part
+
+    try:
+        gates = [found for mark in reversed(marks) for found in gates_of(mark, settings)]
+        # `vlprobust prefetch` blocks baselines, since it comes before the first one is recorded.
+        for mark in () if metafunc.config.pluginmanager.is_blocked(f"{__package__}.baselines") else marks:
+            settings.baseline_for(mark.kwargs.get("baseline"), metafunc.definition.path)
+    except InputError as error:
+        raise pytest.fail.Exception(f"{metafunc.definition.name}: {error}", pytrace=False) from None
+    rows = []
+    for gate, words in gates:
+        words = [name_part(gate, name) for name in ("attack", "eps")] if len(marks) > 1 else words
+        task = gate.spec.task
+        models: list[str | None] = [] if gate.model or own_model else [*settings.models(task)]
+        for spec in models or [gate.model]:
+            values: dict[str, Any] = {GATE_FIXTURE: Planned(gate, marks)}
+            if not own_model:
+                values["vlp_model"] = Choice(spec, task)
+            if not _has_own(metafunc, "vlp_data"):
+                values["vlp_data"] = Choice(gate.data, task)
+            rows.append((values, [spec, *words] if spec else words))
+    _add_cases(metafunc, rows)
+
+
+def _add_cases(metafunc: pytest.Metafunc, rows: list[tuple[dict[str, Any], list[str]]]) -> None:
+    names = list(rows[0][0])
+    # pytest drops these names again unless the test asks for them, but keeps their parameters for getfixturevalue.
+    metafunc.fixturenames.extend(name for name in names if name not in metafunc.fixturenames)
+    hidden = pytest.HIDDEN_PARAM if len(rows) == 1 else "vlp"
+    cases = [pytest.param(*values.values(), id="-".join(words) or hidden) for values, words in rows]
+    metafunc.parametrize(names, cases, indirect=True)
+
+
+def _has_own(metafunc: pytest.Metafunc, fixture: str) -> bool:
+    """Whether the user's fixture overrides ours for this test, so that the options do not name what it gives."""
+    conftests = [
+        plugin
+        for name, plugin in metafunc.config.pluginmanager.list_name_plugin()
+        if name.endswith("conftest.py") and Path(name).parent in metafunc.definition.path.parents
+    ]
+    return any(hasattr(owner, fixture) for owner in (metafunc.cls, metafunc.module, *conftests))
