@@ -9,6 +9,9 @@ from uuid import uuid4
 
 from platformdirs import user_cache_path
 
+# Names the temporary folder through which the workers of one run share their work.
+EXCHANGE_VARIABLE = "VLPROBUST_EXCHANGE"
+
 
 def cache_home() -> Path:
     """The folder for downloaded checkpoints and crafted inputs."""

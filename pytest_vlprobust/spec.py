@@ -13,7 +13,7 @@ LEVELS = 255
 DEFAULT_EPS = 2 / LEVELS
 DEFAULT_RADIUS_CEILING = 8 / LEVELS
 TASKS = ("retrieval", "classification", "entailment", "grounding")
-PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 
 
 def parse_distance(name: str, value: object) -> float:

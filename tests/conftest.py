@@ -21,6 +21,7 @@ def isolated(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("VLPROBUST_MIRROR", "http://127.0.0.1:9")
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     monkeypatch.delenv("VLPROBUST_WORKER", raising=False)
+    monkeypatch.delenv("VLPROBUST_EXCHANGE", raising=False)
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from pytest_vlprobust import load_data
 from tests import tiny
 from tests.tiny import scenes
 
@@ -34,6 +35,63 @@ def test_xdist_gives_the_serial_outcome_for_every_query(pytester, monkeypatch):
     pytester.runpytest(*options, "-n2").assert_outcomes(passed=2)
     for attack in ("margin", "coattack"):
         assert (pytester.path / f"{attack}-1.txt").read_text() == (pytester.path / f"{attack}-2.txt").read_text()
+
+
+@pytest.mark.parametrize("model", ["dual", "fused"])
+def test_xdist_workers_encode_each_clean_input_once_between_them(pytester, monkeypatch, model):
+    monkeypatch.setenv("TMPDIR", str(pytester.mkdir("temporary")))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    pytester.makeconftest(
+        f"""
+        import os, time, zlib, pytest, torch
+        from pytest_vlprobust import load_model
+
+        def note(kind, inputs):
+            time.sleep(0.02)  # So that neither worker is done before the other starts.
+            with open(f"{{kind}}-{{os.getpid()}}.log", "a") as log:
+                log.writelines(f"{{each}}\\n" for each in inputs)
+
+        class Noting(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = load_model({tiny.PLAIN!r})
+                self.image_size, self.encode_text = self.model.image_size, self.read
+                if {model == "fused"}:
+                    for name in ("text_tokens", "fuse", "match_logit", "pool_image"):
+                        setattr(self, name, getattr(self.model, name))
+
+            def image_tokens(self, pixels):
+                note("images", [zlib.crc32(image.detach().contiguous().numpy().data) for image in pixels])
+                return self.model.image_tokens(pixels)
+
+            def encode_image(self, pixels):
+                return self.model.pool_image(self.image_tokens(pixels))
+
+            def read(self, texts):
+                note("texts", texts)
+                return self.model.encode_text(texts)
+
+        @pytest.fixture(scope="session")
+        def vlp_model():
+            return Noting()
+        """
+    )
+    pytester.makepyfile(
+        """
+        from pytest_vlprobust import vlp_robust
+
+        @vlp_robust(attack=["jpeg", "noise"], severity=1, samples=2, max_asr=0.99)
+        def test_gate(): ...
+        """
+    )
+    data = scenes.write(pytester.path / "data", 24)
+    pytester.runpytest(f"--vlp-data={data}", "--vlp-batch-size=2", "-n2").assert_outcomes(passed=2)
+    for kind, clean in (("images", 24), ("texts", len({text for each in load_data(data) for text in each.captions}))):
+        first, second = ({*log.read_text().splitlines()} for log in pytester.path.glob(f"{kind}-*.log"))
+        # Each worker probes the model for itself, with the same one image or two texts.
+        assert len(first & second) <= 2
+        assert len(first | second) > clean
+    assert not list((pytester.path / "temporary").glob("vlprobust-*"))
 
 
 def test_a_ray_cluster_gives_the_serial_result_and_survives_a_killed_worker(tmp_path, pytestconfig):

@@ -108,12 +108,8 @@ class Problem:
         return torch.stack([torch.rand(shape, generator=self.generator(row, *purpose), device=device) for row in rows])
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Share work on these cases with the other evaluations of this model and data."""
-        tables = self.task.gallery.memory.tables
-        key = (key, tuple(self.cases), self.search.label, self.spec.paper)
-        if key not in tables:
-            tables[key] = compute()
-        return tables[key]  # type: ignore[no-any-return]
+        """Share work on these cases with the other evaluations of this model and data. It gives built-in types."""
+        return self.task.gallery.memory.once((key, tuple(self.cases), self.search.label, self.spec.paper), compute)
 
     def gated(self, row: int) -> list[QueryId]:
         return [query for query in self.task.queries(self.cases[row]) if query.kind in self.spec.gated_kinds]

@@ -12,7 +12,7 @@ from pytest_vlprobust.attacks import Attack, Problem
 from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.attacks.problem import Candidate
 from pytest_vlprobust.engine.session import Session
-from pytest_vlprobust.models.hardware import repeatable_kernels
+from pytest_vlprobust.models.hardware import DTYPES, repeatable_kernels
 from pytest_vlprobust.models.pixels import as_pixels, to_levels
 from pytest_vlprobust.models.runner import Runner, batched
 from pytest_vlprobust.tasks.base import Case, Outcome, QueryId, Task
@@ -59,13 +59,11 @@ class Crafter:
         session = self.session
         if self.traits.family == "corruption":
             return session.judge
-        if self.traits.stops_early and session.precision == "fp32" and session.device.type == "cpu":
-            # Searching with the judge's own pass saves judging the same image again.
-            if not session.probe.masking:
-                session.judge.last_seen = {}
-            return session.plain_search
-        search = session.fast_search
-        work = session.count * getattr(self.attack, "steps", 10) * session.probe.bytes_per_image
+        if self.traits.stops_early and session.device.type == "cpu" and DTYPES[session.precision] == torch.float32:
+            return session.searches.judging
+        swaps = self.traits.changes_text and session.spec.words and session.spec.task != "classification"
+        search = session.searches.fast_for_swaps if swaps else session.searches.fast
+        work = len(session.positions) * getattr(self.attack, "steps", 10) * session.probe.bytes_per_image
         if session.device.type == "cuda" and work > WORTH_COMPILING_BYTES and hasattr(search.model, "compile_blocks"):
             search.model.compile_blocks()
         return search
@@ -76,7 +74,7 @@ class Crafter:
         if self.traits.stops_early and session.device.type == "cpu" and size <= 8 and not session.run.batch_size:
             # A large model gains little from a batch on a CPU, and a batch goes on until its last image breaks.
             size = max(size // 4, 1)
-        return list(batched([case for sample in range(session.count) for case in self.task.cases(sample)], size))
+        return list(batched([case for sample in session.positions for case in self.task.cases(sample)], size))
 
     def _problem(self, cases: Sequence[Case], search: Runner) -> Problem:
         session = self.session
@@ -92,7 +90,7 @@ class Crafter:
             draws=RANDOM_DRAWS if self.needs_gradient and session.probe.is_random else 1,
             loss_scale=FLOAT16_LOSS_SCALE if search.label == "fp16" else 1.0,
             known_outcomes=self.clean_outcomes,
-            float32_search=session.plain_search if not search.label.startswith("fp32") else search,
+            float32_search=session.searches.plain if not search.label.startswith("fp32") else search,
         )
 
     def craft(self, cases: Sequence[Case]) -> Chunk:
@@ -118,7 +116,7 @@ class Crafter:
         chunk = self._run(self._problem(cases, self.search))
         if chunk.doubts and not self.search.label.startswith("fp32"):
             # Half precision may be what lost the gradient.
-            chunk = self._run(self._problem(cases, self.session.plain_search))
+            chunk = self._run(self._problem(cases, self.session.searches.plain))
         return chunk
 
     def _run(self, problem: Problem) -> Chunk:

@@ -24,8 +24,8 @@ from pytest_vlprobust.errors import InconclusiveError, InputError
 from pytest_vlprobust.gate.limits import no_verdict
 from pytest_vlprobust.gate.results import Query, Result
 from pytest_vlprobust.models import load_model
-from pytest_vlprobust.models.hardware import choose_device
-from pytest_vlprobust.models.runner import check_can_do, fuses
+from pytest_vlprobust.models.hardware import choose_device, device_kind
+from pytest_vlprobust.models.runner import Runner, check_can_do, fuses
 from pytest_vlprobust.perturbations import language
 from pytest_vlprobust.spec import Run, Spec, format_distance
 
@@ -67,8 +67,8 @@ class Evaluation:
         }
         return json.loads(json.dumps(settings, default=repr))  # type: ignore[no-any-return]
 
-    def result(self) -> Result:
-        session = Session(self.model, self.data, self.spec, self.run)
+    def result(self, session: Session | None = None) -> Result:
+        session = session or Session(self.model, self.data, self.spec, self.run)
         crafting = session if self.source is None else Session(self.source, self.data, self.spec, self.run, session)
         with ExitStack() as stack:
             for each in dict.fromkeys((session, crafting)):
@@ -83,7 +83,7 @@ class Evaluation:
             supply = Supply(crafter, session, self.data, self.settings)
             supply.deliver(board.add)
             queries = board.score()
-            commonest = board.task.commonest_answer(session.count)
+            commonest = board.task.commonest_answer(len(session.positions))
         return Result(
             spec=self.spec,
             attack=self.spec.attack_name,
@@ -99,7 +99,7 @@ class Evaluation:
                 *crafting.notes,
                 *self._unchanged_texts(queries),
             ),
-            provenance=self._provenance(session, crafter, supply.reused),
+            provenance=self.provenance(session, crafter.search, supply.reused),
             evidence=partial(evidence_for, session.pixels, session.judge if self.spec.task == "grounding" else None),
         )
 
@@ -114,8 +114,7 @@ class Evaluation:
             if unchanged := sum(query.texts == query.clean_texts for query in texts):
                 yield f"the text attack could not change {unchanged} of {len(texts)} texts"
 
-    def _provenance(self, session: Session, crafter: Crafter, reused: int) -> dict[str, Any]:
-        device = session.device
+    def provenance(self, session: Session, search: Runner, reused: int) -> dict[str, Any]:
         return {
             "weights": session.weights,
             "behaviour": session.probe.behaviour,
@@ -124,9 +123,9 @@ class Evaluation:
             "gallery_images": len(session.data),
             "gallery_captions": sum(len(sample.captions) for sample in session.data),
             "seed": self.run.seed,
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "precision": crafter.search.label.split()[0],
-            "batch_size": crafter.session.batch.images,
+            "device": device_kind(session.device),
+            "precision": search.label.split()[0],
+            "batch_size": search.batch.images,
             "cases_from_cache": reused,
             "versions": {"python": platform.python_version()}
             | {name: version(name) for name in ("pytest-vlprobust", "torch", "transformers")},

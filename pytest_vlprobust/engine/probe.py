@@ -17,7 +17,6 @@ SMALLEST_STEP = 0.003
 # A step must take about this many values across a rounding boundary, or rounding would go unseen.
 VALUES_CROSSING = 100
 TOLERATED_ERROR = 0.5
-LEAST_AGREEMENT = 0.7
 
 
 def digest(*parts: object) -> str:
@@ -50,9 +49,9 @@ class Probe:
         self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + (self._random(image.shape) - 0.5) / LEVELS
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
         self.outputs = [check_finite(output, "outputs") for output in self._run(runner, self.point)]
-        self._texts = check_finite(self._read(), "text embeddings")
+        self._texts = check_finite(self._read(runner), "text embeddings")
         # At once, since each later use of the model starts from the same seed.
-        again = zip([*self._run(runner, self.point), self._read()], [*self.outputs, self._texts], strict=True)
+        again = zip([*self._run(runner, self.point), self._read(runner)], [*self.outputs, self._texts], strict=True)
         self.is_random = any((second - first).norm() > 1e-5 * first.norm() for second, first in again)
         self._weights = [self._random(output.shape[1:]) - 0.5 for output in self.outputs]
         self.bytes_per_image = 0
@@ -61,8 +60,8 @@ class Probe:
     def _random(self, shape: Sequence[int]) -> Tensor:
         return torch.rand(shape, generator=self._generator).to(self.runner.device)
 
-    def _read(self) -> Tensor:
-        return self.runner.encode_texts(TEXTS) if self.runner.aligned else self.runner.text_tokens(TEXTS)[0]
+    def _read(self, runner: Runner) -> Tensor:
+        return runner.encode_texts(TEXTS) if runner.aligned else runner.text_tokens(TEXTS)[0]
 
     def _run(self, runner: Runner, images: Tensor) -> list[Tensor]:
         seen = runner.see(images)
@@ -96,13 +95,17 @@ class Probe:
             # The same pass has run with no gradient, so the gradient is what failed.
             return None
 
-    def agrees_with(self, runner: Runner) -> bool:
-        """Whether another way of running the model gives much the same gradients."""
+    def agreement_with(self, runner: Runner) -> float:
+        """The least cosine between our gradients and those from another way of running the model."""
         theirs = self.gradients_of(runner)
         if theirs is None or self.gradients is None:
-            return False
+            return 0.0
         pairs = zip(theirs, self.gradients, strict=True)
-        return all(torch.cosine_similarity(a.flatten(), b.flatten(), 0, eps=1e-30) > LEAST_AGREEMENT for a, b in pairs)
+        cosines = [torch.cosine_similarity(a.flatten(), b.flatten(), 0, eps=1e-30) for a, b in pairs]
+        return float(torch.stack(cosines).min())
+
+    def text_agreement_with(self, runner: Runner) -> float:
+        return float(torch.cosine_similarity(self._read(runner), self._texts).min())
 
     @cached_property
     def behaviour(self) -> str:

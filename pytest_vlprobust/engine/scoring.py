@@ -103,7 +103,7 @@ class Scoreboard:
         captions = {sample: entry.case.texts for sample, entry in by_sample.items()}
         task = self.task
         assert isinstance(task, Retrieval)
-        self.task = type(task)(task.data, task.gallery.with_images(images), task.k, task.kinds, captions)
+        self.task = type(task)(task.data, task.gallery.with_images(images), task.k, task.kinds, captions, task)
         self._outcomes = self.session.clean_outcomes(self.task)
 
     def _query(self, query: QueryId) -> Query:

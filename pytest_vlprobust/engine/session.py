@@ -1,20 +1,24 @@
 """One model with one data set: the judge, the gallery and the task that evaluations of them share."""
 
+import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from pytest_vlprobust.data import Dataset, Sample
 from pytest_vlprobust.engine.probe import Probe, digest, weights_digest
+from pytest_vlprobust.engine.searching import Searches
 from pytest_vlprobust.errors import UnsupportedTaskError
-from pytest_vlprobust.models.hardware import DTYPES, BatchSize, choose_device, choose_precision
-from pytest_vlprobust.models.interception import StraightThrough, mixed_precision
+from pytest_vlprobust.files import EXCHANGE_VARIABLE
+from pytest_vlprobust.models.hardware import DTYPES, BatchSize, choose_device, choose_precision, device_kind
 from pytest_vlprobust.models.lending import Loan
 from pytest_vlprobust.models.pixels import Pixels, input_size, resize
 from pytest_vlprobust.models.runner import Runner, batched, check_can_do
@@ -22,7 +26,8 @@ from pytest_vlprobust.progress import progress
 from pytest_vlprobust.spec import Run, Spec
 from pytest_vlprobust.tasks import task_class
 from pytest_vlprobust.tasks.base import Outcome, QueryId, Task
-from pytest_vlprobust.tasks.gallery import Gallery, Memory
+from pytest_vlprobust.tasks.gallery import Gallery
+from pytest_vlprobust.tasks.memory import Exchange, Memory
 
 MEMORIES_KEPT = 3
 IMAGES_FINGERPRINTED = 8
@@ -72,8 +77,10 @@ class Session:
         self.device = choose_device(run.device)
         self._loan = Loan(model, self.device)
         check_can_do(model, spec.task)
-        self.data, self.count = arrange(data, spec)
-        # Half precision blurs a fraction of a level, and makes radii larger than they are.
+        self.data, count = arrange(data, spec)
+        self.positions: Sequence[int] = target.positions if target else range(count)
+        """Of the samples to attack."""
+        # Lower precision blurs a fraction of a level, and makes radii larger than they are.
         exact = spec.paper or (spec.attack == "radius" and run.precision == "auto")
         self.precision = "fp32" if exact else choose_precision(run.precision, self.device)
         self.pixels: Pixels = target.pixels if target else Pixels(model, self.data, self.device)
@@ -84,7 +91,7 @@ class Session:
         self.weights, self.data_digest = weights_digest(model), data.fingerprint(spec.task)
         with self.active():
             one_at_a_time = BatchSize(1, 1)
-            runner = self._runner(model, one_at_a_time)
+            runner = self._runner(one_at_a_time)
             self.probe = one_at_a_time.halving(lambda: Probe(runner, spec.task, self.pixels([0])))
             preprocessed = digest(self.pixels.levels(range(min(IMAGES_FINGERPRINTED, len(self.data)))))
             seen_as = (
@@ -95,7 +102,7 @@ class Session:
                 spec.task,
                 spec.paper,
             )
-        self.identity: str = digest(self.weights, self.data_digest, seen_as, str(self.device), run.batch_size)
+        self.identity: str = digest(self.weights, self.data_digest, seen_as, device_kind(self.device), run.batch_size)
         """Changes with anything that could change what the model makes of the data."""
         bytes_per_image = self.probe.bytes_per_image or 500 * self.probe.point.numel()
         size = run.batch_size
@@ -104,8 +111,15 @@ class Session:
             if size
             else BatchSize.fitted(self.device, bytes_per_image * DTYPES[self.precision].itemsize / 4)
         )
-        self.judge = self._runner(model, self.batch)
+        self.judge = self._runner(self.batch)
         self.gallery = Gallery(self.judge, self.pixels, self._memory())
+        self.searches = Searches(model, self.judge, self.probe, self.precision, spec.paper, self.notes)
+
+    def narrowed(self, spec: Spec, run: Run, positions: Sequence[int]) -> Self:
+        """For another attack, budget or seed on a few samples, with no new look at the model."""
+        session = copy(self)
+        session.spec, session.run, session.positions = spec, run, positions
+        return session
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -121,58 +135,40 @@ class Session:
             torch.cuda.manual_seed(seed)
 
     def _memory(self) -> Memory:
-        key = digest(self.identity, self.batch)
+        identity, folder = digest(self.identity, self.batch), os.environ.get(EXCHANGE_VARIABLE)
+        key = f"{identity} {self.device}"
         memory = _memories[key] = _memories.pop(key, Memory())
+        memory.exchange = Exchange(Path(folder), identity, self.device) if folder and not self.probe.is_random else None
         while len(_memories) > MEMORIES_KEPT:
             _memories.popitem(last=False)
         return memory
 
-    def _runner(self, model: Any, batch: BatchSize, **options: Any) -> Runner:
-        options.setdefault("prepare", self._prepare)
-        return Runner(model, self.spec.task, self.device, batch, **options)
+    def _runner(self, batch: BatchSize) -> Runner:
+        return Runner(self.model, self.spec.task, self.device, batch, prepare=self._prepare)
 
     def task(self, kinds: tuple[str, ...]) -> Task:
         return task_class(self.spec.task, self.judge.fused)(self.data, self.gallery, self.spec.k, kinds)
 
-    @cached_property
-    def plain_search(self) -> Runner:
-        """The model itself in float32, with a gradient made for it if it hides its own."""
-        if self.probe.masking and not self.probe.is_random:
-            bridge = StraightThrough()
-            options = {"prepare": lambda pixels: bridge.hand_over(self._prepare(pixels)), "around": bridge.around}
-            bridged = self._runner(self.model, self.batch, **options)
-            if self.probe.gradients_of(bridged):
-                return bridged
-            return self._runner(self.model, self.batch, prepare=lambda pixels: self._prepare(pixels.detach()))
-        return self._runner(self.model, self.batch, padded=True) if self.spec.paper else self.judge
-
-    @cached_property
-    def fast_search(self) -> Runner:
-        """The quickest way to run the model whose gradient agrees with its own."""
-        dtype, label = DTYPES[self.precision], self.precision
-        if self.probe.masking or self.spec.paper or (dtype == torch.float32 and not hasattr(self.model, "for_search")):
-            return self.plain_search
-        model: Any = self.model
-        if hasattr(model, "for_search"):
-            runner = self._runner(model.for_search(dtype), self.batch, label=f"{label} twin")
-        else:
-            runner = self._runner(model, self.batch, around=partial(mixed_precision, self.device, dtype), label=label)
-        if self.probe.agrees_with(runner):
-            return runner
-        self.notes.append(f"searched in plain float32, since the faster {self.precision} path changed the gradient")
-        return self.plain_search
-
     def clean_outcomes(self, task: Task) -> dict[QueryId, Outcome]:
         """How the samples to attack fare in the task's gallery."""
-        found: dict[QueryId, Outcome] = {}
 
-        def judge(samples: list[int]) -> None:
-            for some in batched(samples, task.judged_at_once):
-                for outcomes in task.outcomes([task.whole(sample) for sample in some], task.gallery.seen(some)):
-                    found.update(outcomes)
+        def judge(samples: Sequence[int]) -> list[tuple[Any, ...]]:
+            return [
+                (tuple(query), tuple(outcome))
+                for some in batched(samples, task.judged_at_once)
+                for outcomes in task.outcomes([task.whole(sample) for sample in some], task.gallery.seen(some))
+                for query, outcome in outcomes.items()
+            ]
 
-        with progress("scoring", self.count, "image") as advance:
-            for block in batched(range(self.count), task.judged_at_once):
-                self.batch.halving(partial(judge, list(block)))
-                advance(len(block))
-        return found
+        # First, so that workers divide this between them, and none waits while another does it all.
+        self.batch.halving(partial(task.encode_gallery, self.positions))
+        jobs = {
+            ("outcomes", task.k, tuple(task.kinds), tuple(block)): partial(self.batch.halving, partial(judge, block))
+            for block in batched(self.positions, task.judged_at_once)
+        }
+        memory, found = task.gallery.memory if task.slow_to_judge else Memory(), {}
+        with progress("scoring", len(self.positions), "image") as advance:
+            for key, rows in memory.each_once(jobs):
+                found[key] = rows
+                advance(len(key[-1]))
+        return {QueryId(*query): Outcome(*outcome) for key in jobs for query, outcome in found[key]}

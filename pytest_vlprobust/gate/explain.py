@@ -42,7 +42,7 @@ def explain(headline: str, result: Result) -> str:
         lines.append(f"  broken in stage: {_counts(result.stages)}; by a change of: {_counts(result.broken_by)}")
     lines += [f"  the true rate may be higher: {doubt}" for doubt in result.doubts]
     if worst := result.worst(EXAMPLES_SHOWN):
-        lines += ["", "Worst cases:", *(line for query in worst for line in _example(query))]
+        lines += ["", "Worst cases:", *(line for query in worst for line in example_lines(query))]
     return "\n".join([*lines, "", ADVICE])
 
 
@@ -60,7 +60,7 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} {count}" for name, count in counts.items())
 
 
-def _example(query: Query) -> list[str]:
+def example_lines(query: Query) -> list[str]:
     lines = [f"  {quoted(query.sample)} ({query.kind}), image changed by {format_distance(query.distance)}"]
     pairs = list(zip(query.clean_texts, query.texts, strict=True))
     for before, after in ([pair for pair in pairs if pair[0] != pair[1]] or pairs)[:2]:

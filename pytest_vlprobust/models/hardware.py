@@ -8,10 +8,12 @@ from typing import Any, Self, TypeVar
 import torch
 
 from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.models.integers import has_integer_products
 
 T = TypeVar("T")
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Of the activations.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 # Larger batches are no faster on a CPU, and their activations fall out of its caches.
 CPU_BATCH_BYTES = 640 << 20
 GPU_SHARE_FOR_A_BATCH = 0.3
@@ -32,14 +34,23 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def device_kind(device: torch.device) -> str:
+    """The same for all the devices that give the same bits."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def choose_precision(name: str, device: torch.device) -> str:
     """Half precision only where the hardware has it: emulated, it is many times slower than float32."""
+    if name == "int8" and not has_integer_products(device):
+        raise InputError(f"precision int8 needs a CPU with AVX2, and this device is {device_kind(device)}. Use auto.")
     if name != "auto":
         return name
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return "bf16"
+    return "int8" if has_integer_products(device) else "fp32"
 
 
 def total_memory(device: torch.device) -> int:

@@ -87,13 +87,20 @@ class Pixels:
         return preprocess(self.model, open_image(self.data[position].image))
 
     def prefetch(self, positions: Sequence[int]) -> None:
+        """Start on what is needed next. What was started before, and never collected, is dropped."""
+        for position in self._jobs.keys() - {*positions}:
+            if position >= self._room:
+                self._jobs.pop(position).cancel()
+        self._start(positions)
+
+    def _start(self, positions: Sequence[int]) -> None:
         for position in positions:
             if position not in self._jobs and position < len(self.data):
                 self._jobs[position] = self._pool.submit(self._decode, position)
 
     def levels(self, positions: Sequence[int]) -> Tensor:
         """B x 3 x H x W, on the CPU."""
-        self.prefetch(positions)
+        self._start(positions)
         images = [self._jobs[position].result() for position in positions]
         for position in positions:
             if position >= self._room:

@@ -107,7 +107,10 @@ class Runner:
         self.device, self.batch, self.around, self.prepare = device, batch, around, prepare
         self.label = label
         self.last_seen: dict[int, Seen] | None = None
-        """Where set, a pass with no gradient reuses the pass before it, for the images that were in it."""
+        """Where set, a pass with no gradient reuses the pass before it, for the images that were in it.
+
+        Runners whose outputs have the same bits may share one.
+        """
         self.fused = fuses(model, task)
         self.aligned = not self.fused or not _missing(model, "retrieval")
         self._recent_texts: dict[str, Tensor] = {}
@@ -124,8 +127,9 @@ class Runner:
         if self.last_seen and not torch.is_grad_enabled() and self.last_seen.keys() >= set(digests):
             return Seen.join([self.last_seen[digest] for digest in digests])
         seen = Seen.join([self._see(self.prepare(part)) for part in pixels.split(self.batch.images)])
-        if digests:
-            self.last_seen = {digest: seen.detach()[row : row + 1] for row, digest in enumerate(digests)}
+        if self.last_seen is not None:
+            self.last_seen.clear()
+            self.last_seen |= {digest: seen.detach()[row : row + 1] for row, digest in enumerate(digests)}
         return seen
 
     def _see(self, pixels: Tensor) -> Seen:

@@ -1,6 +1,6 @@
 """The two uses that properties make of the engine: scoring the clean data, and a real attack on chosen samples."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,12 +8,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from pytest_vlprobust import attacks
-from pytest_vlprobust.attacks import Inputs, Problem
-from pytest_vlprobust.attacks.base import traits_of
-from pytest_vlprobust.attacks.problem import Attempt, Candidate
 from pytest_vlprobust.data import Dataset
-from pytest_vlprobust.engine.crafting import Crafted, Crafter
+from pytest_vlprobust.engine.crafting import Crafted
 from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.engine.scoring import Scoreboard, evidence_for
 from pytest_vlprobust.engine.session import Session
@@ -27,7 +23,7 @@ _NOT_THE_ATTACKS = ("task", "samples", "k", "direction", "gallery", "protocol")
 
 
 class Survey(Evaluation):
-    """Attacks nothing. Its result has the clean queries, and it keeps its board for scoring other inputs."""
+    """Attacks nothing. It scores the clean queries, and keeps its board for scoring other inputs."""
 
     def __init__(self, model: nn.Module, data: Dataset, spec: Spec, run: Run) -> None:
         # Any corruption gives the settings that a counterexample needs.
@@ -36,9 +32,9 @@ class Survey(Evaluation):
         with session.active():
             self.board = Scoreboard(session, session.task(spec.gated_kinds))
 
-    def result(self) -> Result:
+    def clean_result(self) -> Result:
         board, session, task = self.board, self.board.session, self.board.task
-        for case in map(task.whole, range(session.count)):
+        for case in map(task.whole, session.positions):
             outcomes = {query: board.clean[query] for query in task.queries(case)}
             board.add(Crafted(case, np.empty(0), 0.0, "none", tuple(outcomes), outcomes))
         return Result(
@@ -48,37 +44,12 @@ class Survey(Evaluation):
             settings=self.settings | {"options": {}},
             queries=board.score(),
             seconds=0.0,
-            commonest_answer=task.commonest_answer(session.count),
+            commonest_answer=task.commonest_answer(len(session.positions)),
             doubts=(),
             notes=self.data.notes,
-            provenance=self._provenance(session, Crafter(session, self.attack, self.kinds), 0),
+            provenance=self.provenance(session, session.judge, 0),
             evidence=partial(evidence_for, session.pixels, session.judge if task.name == "grounding" else None),
         )
-
-
-class _Only:
-    """An attack on the samples at these positions alone. The data keeps its order, and so its encoded gallery."""
-
-    def __init__(self, attack: attacks.Attack, positions: Collection[int]) -> None:
-        self.attack, self.traits, self.positions = attack, traits_of(attack), set(positions)
-
-    def run(self, problem: Problem) -> Inputs | None:
-        if rows := [row for row, case in enumerate(problem.cases) if case.sample in self.positions]:
-            # The part shares the whole's attempts.
-            part = replace(problem, cases=[problem.cases[row] for row in rows], images=problem.images[rows], doubts={})
-            inputs = self.attack.run(part)
-            problem.doubts |= {rows[row]: reason for row, reason in part.doubts.items()}
-            if inputs is not None:
-                images, texts = problem.images.clone(), dict(zip(rows, inputs.texts or part.texts, strict=True))
-                images[rows] = part.images if inputs.images is None else inputs.images
-                return Inputs(images, [texts.get(row, clean) for row, clean in enumerate(problem.texts)])
-        for case, image in zip(problem.cases, problem.images, strict=True):
-            if case.sample not in self.positions:
-                untouched = Candidate(case, image, 0.0, "none")
-                problem.attempts |= {
-                    query: Attempt(untouched, problem.clean_outcomes[query]) for query in problem.task.queries(case)
-                }
-        return None
 
 
 class Attack(Printable):
@@ -97,14 +68,12 @@ class Attack(Printable):
     def _arguments(self) -> list[str]:
         return [repr(self.name), *(f"{key}={value!r}" for key, value in sorted(self.arguments.items()))]
 
-    def result(self, survey: Survey, positions: Collection[int]) -> Result:
+    def result(self, survey: Survey, positions: Sequence[int]) -> Result:
         """The queries of the samples at these positions."""
         arguments = {name: getattr(survey.spec, name) for name in ("task", "k", "direction")} | self.arguments
-        # A cluster costs more to start than an example does, and the cache does not know which samples are skipped.
+        # A cluster costs more to start than an example does, and examples would crowd the gates out of the cache.
         run = replace(survey.run, seed=arguments.pop("seed", survey.run.seed), ray=None, cache_dir=None)
-        spec = Spec.parse(arguments | {"attack": self.name, "samples": max(positions) + 1})
+        spec = Spec.parse(arguments | {"attack": self.name, "samples": len(positions)})
         evaluation = Evaluation(survey.model, survey.data, spec, run)
         check_can_fail(spec, evaluation.traits.family, Limits())
-        evaluation.attack = _Only(evaluation.attack, positions)
-        result, ids = evaluation.result(), {survey.board.session.data[position].id for position in positions}
-        return replace(result, queries=[query for query in result.queries if query.sample in ids])
+        return evaluation.result(survey.board.session.narrowed(spec, run, positions))

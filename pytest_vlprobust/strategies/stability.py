@@ -14,7 +14,7 @@ from hypothesis.errors import InvalidArgument, UnsatisfiedAssumption
 from torch import nn
 
 from pytest_vlprobust.errors import InconclusiveError, InputError, RobustnessError, UnsupportedTaskError, unknown
-from pytest_vlprobust.gate.explain import _example, percent, quoted
+from pytest_vlprobust.gate.explain import example_lines, percent, quoted
 from pytest_vlprobust.gate.limits import no_verdict
 from pytest_vlprobust.gate.results import Query, Result
 from pytest_vlprobust.perturbations.base import Perturbation
@@ -145,7 +145,7 @@ def _counterexample(
         headline, example = f"{perturb!r} breaks {rate}, over the limit of {percent(max_flip_rate)}", ""
     lines = [
         headline,
-        *_example(worst),
+        *example_lines(worst),
         f"    margin:  {worst.clean_margin:.3g} when clean, now {worst.margin:.3g}",
         "To check this case in every run, add:",
         f"  @example({example}perturb={perturb!r})",

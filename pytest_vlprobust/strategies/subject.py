@@ -22,7 +22,7 @@ from pytest_vlprobust.tasks.base import NOBODY, Case, Outcome, QueryId
 class Subject:
     def __init__(self, model: nn.Module, data: Dataset, spec: Spec, run: Run) -> None:
         self._survey = Survey(model, data, spec, run)
-        self.clean = self._survey.result()
+        self.clean = self._survey.clean_result()
         self._board = self._survey.board
         self.session, self.task = self._board.session, self._board.task
         self._clean_queries = dict(zip(self._board.clean, self.clean.queries, strict=True))

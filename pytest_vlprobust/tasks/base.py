@@ -106,6 +106,8 @@ class Task(ABC):
     name: ClassVar[str]
     temperature: ClassVar[float]
     """Turns a difference of scores into something like a logit."""
+    slow_to_judge: ClassVar[bool] = False
+    """Whether clean outcomes are worth sharing between evaluations."""
 
     def __init__(self, data: Dataset, gallery: Gallery, k: int, kinds: Sequence[str]) -> None:
         self.data, self.gallery, self.k, self.kinds = data, gallery, k, kinds
@@ -115,6 +117,10 @@ class Task(ABC):
     @property
     def judged_at_once(self) -> int:
         return self.judge.batch.images
+
+    def encode_gallery(self, samples: Sequence[int]) -> None:
+        """Encode the clean inputs that judging these samples needs."""
+        self.gallery.complete(samples)
 
     def whole(self, sample: int) -> Case:
         texts = self.data[sample].texts(self.name)

@@ -1,7 +1,7 @@
 """What a model made of the clean data, computed when first needed and then kept."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from pytest_vlprobust.models.hardware import total_memory
 from pytest_vlprobust.models.pixels import Pixels, as_pixels, input_size
 from pytest_vlprobust.models.runner import Runner, Seen, batched
 from pytest_vlprobust.progress import progress
+from pytest_vlprobust.tasks.memory import Memory
 
 SHARE_OF_MEMORY_FOR_TOKENS = 1 / 4
 TEXTS_BETWEEN_UPDATES = 4
@@ -27,15 +28,6 @@ def check_finite(values: Tensor, what: str) -> Tensor:
     return values
 
 
-@dataclass
-class Memory:
-    """What evaluations of one model on one data set can share. It holds no reference to the model."""
-
-    embeddings: dict[int, Tensor] = field(default_factory=dict)
-    tokens: dict[int, Tensor] = field(default_factory=dict)
-    tables: dict[Any, Any] = field(default_factory=dict)
-
-
 class Gallery:
     """Images go through the model in fixed batches, so their low bits do not depend on who asked first."""
 
@@ -47,13 +39,11 @@ class Gallery:
         self.size = len(pixels.data)
 
     def with_images(self, replaced: Mapping[int, LoadImage]) -> "Gallery":
-        memory = Memory(
-            *(
-                {at: row for at, row in rows.items() if at not in replaced}
-                for rows in (self.memory.embeddings, self.memory.tokens)
-            )
+        embeddings, tokens = (
+            {at: row for at, row in rows.items() if at not in replaced}
+            for rows in (self.memory.embeddings, self.memory.tokens)
         )
-        return Gallery(self.judge, self.pixels, memory, replaced)
+        return Gallery(self.judge, self.pixels, Memory(embeddings, tokens), replaced)
 
     def _encode(self, positions: Sequence[int]) -> Seen:
         images = torch.empty(len(positions), 3, *input_size(self.pixels.model), device=self.judge.device)
@@ -63,29 +53,39 @@ class Gallery:
             images[rows] = self.pixels([positions[row] for row in rows])
         seen = self.judge.see(images)
         check_finite(seen.embedding, "image embeddings")
-        room = SHARE_OF_MEMORY_FOR_TOKENS * total_memory(self.judge.device)
-        for row, position in enumerate(positions):
-            self.memory.embeddings.setdefault(position, seen.embedding[row])
-            # Scans come back to every image in turn, so keeping the first ones beats evicting.
-            if self.judge.fused and (len(self.memory.tokens) + 1) * seen.tokens[row].nbytes <= room:
-                self.memory.tokens.setdefault(position, seen.tokens[row].clone())
         return seen
 
-    def _complete(self, positions: Sequence[int]) -> None:
+    def _encode_block(self, start: int, following: int) -> tuple[Tensor, Tensor]:
+        """The embeddings of a batch, and the tokens that there is room for."""
+        step = self.judge.batch.images
+        ahead = [at for begin in (start, following) for at in range(begin, begin + step) if at not in self.replaced]
+        self.pixels.prefetch(ahead)
+        seen = self._encode(range(start, min(start + step, self.size)))
+        # Scans come back to every image in turn, so keeping the first ones beats evicting.
+        room = SHARE_OF_MEMORY_FOR_TOKENS * total_memory(self.judge.device)
+        kept = int(room / seen.tokens[0].nbytes) - start if self.judge.fused else 0
+        # Copies, since a view would keep all that it was cut from.
+        return seen.embedding.clone(), seen.tokens[: max(kept, 0)].clone()
+
+    def complete(self, positions: Sequence[int]) -> None:
         step = self.judge.batch.images
         starts = sorted(
             {position - position % step for position in positions if position not in self.memory.embeddings}
         )
+        jobs = {
+            ("images", start, step): partial(self._encode_block, start, following)
+            for start, following in zip(starts, [*starts[1:], self.size], strict=False)
+        }
         with progress("encoding images", len(starts) * step, "image") as advance:
-            for start, following in zip(starts, [*starts[1:], self.size], strict=False):
-                for begin in (start, following):
-                    self.pixels.prefetch([at for at in range(begin, begin + step) if at not in self.replaced])
-                self._encode(range(start, min(start + step, self.size)))
+            for (_, start, _), block in self.memory.divide(jobs):
+                for known, rows in zip((self.memory.embeddings, self.memory.tokens), block, strict=True):
+                    for position, row in enumerate(rows, start):
+                        known.setdefault(position, row)
                 advance(step)
 
     def each(self, positions: Sequence[int]) -> Iterator[Seen]:
         """What the model saw in each image in turn. Tokens that there was no room to keep are computed again."""
-        self._complete(positions)
+        self.complete(positions)
         for some in batched(positions, self.judge.batch.images):
             if not self.judge.fused:
                 yield from (Seen(row[None], row[None, :0]) for row in map(self.memory.embeddings.__getitem__, some))
@@ -100,20 +100,22 @@ class Gallery:
         return Seen.join(list(self.each(positions)))
 
     def embedding(self, position: int) -> Tensor:
-        self._complete([position])
+        self.complete([position])
         return self.memory.embeddings[position]
 
     def embeddings(self) -> Tensor:
         """N x D, for every image."""
-        self._complete(range(self.size))
+        self.complete(range(self.size))
         return torch.stack([self.memory.embeddings[position] for position in range(self.size)])
 
     def text_embeddings(self, texts: tuple[str, ...]) -> Tensor:
         if texts not in self.memory.tables:
-            parts = []
+            keys = [("texts", *some) for some in batched(texts, TEXTS_BETWEEN_UPDATES * self.judge.batch.texts)]
+            jobs = {key: partial(self.judge.encode_texts, key[1:]) for key in keys}
+            parts = {}
             with progress("encoding texts", len(texts), "text") as advance:
-                for some in batched(texts, TEXTS_BETWEEN_UPDATES * self.judge.batch.texts):
-                    parts.append(check_finite(self.judge.encode_texts(some), "text embeddings"))
-                    advance(len(some))
-            self.memory.tables[texts] = torch.cat(parts)
+                for key, embeddings in self.memory.divide(jobs):
+                    parts[key] = check_finite(embeddings, "text embeddings")
+                    advance(len(embeddings))
+            self.memory.tables[texts] = torch.cat([parts[key] for key in keys])
         return self.memory.tables[texts]  # type: ignore[no-any-return]

@@ -41,6 +41,10 @@ class Classification(LabelTask):
         by_class = self.gallery.text_embeddings(prompts).unflatten(0, (len(self.labels), -1))
         return functional.normalize(by_class.mean(1), dim=1)
 
+    def encode_gallery(self, samples: Sequence[int]) -> None:
+        self.class_embeddings  # noqa: B018
+        super().encode_gallery(samples)
+
     def cases(self, sample: int) -> list[Case]:
         return [self.whole(sample)]
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 
 import torch
@@ -29,6 +29,7 @@ _Direction = Callable[[Seen, Tensor], Contest]
 
 class Reranking(Retrieval):
     temperature = 1.0
+    slow_to_judge = True
 
     @property
     def judged_at_once(self) -> int:
@@ -158,7 +159,9 @@ class Reranking(Retrieval):
                 texts_of[image].append(text)
         logits = torch.empty(0)
         if order := sorted(texts_of):
-            logits = match_image_by_image(self.judge, self.gallery.each(order), [texts_of[image] for image in order])
+            texts = [texts_of[image] for image in order]
+            job = partial(match_image_by_image, self.judge, self.gallery.each(order), texts)
+            ((_, logits),) = self.gallery.memory.divide({("logits", *wanted): job})
         # The logits came out image by image, which is a stable sort of the order in which they were wanted.
         by_image = torch.tensor([image for images in wanted.values() for image in images]).argsort(stable=True)
         rows = logits.cpu()[by_image.argsort()].split([len(images) for images in wanted.values()]) if wanted else ()

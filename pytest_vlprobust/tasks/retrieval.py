@@ -49,9 +49,11 @@ class Retrieval(Task):
         k: int,
         kinds: Sequence[str],
         attacked_captions: Mapping[int, Sequence[str]] | None = None,
+        clean: "Retrieval | None" = None,
     ) -> None:
+        """`clean` is the same task before the attack. It lends the embeddings of the captions that did not change."""
         super().__init__(data, gallery, k, kinds)
-        attacked = attacked_captions or {}
+        self._clean, attacked = clean, attacked_captions or {}
         self.captions = tuple(text for at, sample in enumerate(data) for text in attacked.get(at, sample.captions))
         self._column_of = {text: column for column, text in enumerate(self.captions)}
         self._first_column = [0, *accumulate(len(sample.captions) for sample in data)]
@@ -65,11 +67,20 @@ class Retrieval(Task):
 
     @cached_property
     def caption_embeddings(self) -> Tensor:
-        return self.gallery.text_embeddings(self.captions)
+        if self._clean is None:
+            return self.gallery.text_embeddings(self.captions)
+        embeddings = self._clean.caption_embeddings.clone()
+        if changed := [at for at, text in enumerate(self.captions) if text != self._clean.captions[at]]:
+            embeddings[changed] = self.gallery.text_embeddings(tuple(self.captions[at] for at in changed))
+        return embeddings
 
     @cached_property
     def image_embeddings(self) -> Tensor:
         return self.gallery.embeddings()
+
+    def encode_gallery(self, samples: Sequence[int]) -> None:
+        self.caption_embeddings  # noqa: B018
+        super().encode_gallery(range(len(self.data)) if "IR" in self.kinds else samples)
 
     def columns(self, sample: int) -> range:
         """Where a sample's captions are among all captions."""

@@ -11,8 +11,11 @@ import transformers
 
 from pytest_vlprobust import load_data
 from pytest_vlprobust.data.images import open_image
+from pytest_vlprobust.models.blip import BlipRetrieval
 from pytest_vlprobust.models.hardware import choose_device, synchronize
+from pytest_vlprobust.models.hub import load_tokenizer
 from pytest_vlprobust.models.open_clip_dual import OpenClipDual
+from pytest_vlprobust.perturbations.language import MASKED_LM
 
 DEVICE = choose_device("auto")
 ON_GPU = DEVICE.type == "cuda"
@@ -27,16 +30,16 @@ def seconds(work):
     return time.perf_counter() - started
 
 
-def matrix_rate(dtype):
-    """Operations a second in a large matrix product: the hardware's limit."""
-    size, repeats = (8192, 10) if ON_GPU else (2048, 1)
-    one, other = torch.randn(2, size, size, device=DEVICE, dtype=dtype)
-    return repeats * 2 * size**3 / min(seconds(lambda: [one @ other for _ in range(repeats)]) for _ in range(4))
-
-
 def clip(architecture="ViT-B-16-quickgelu"):
     torch.manual_seed(0)
     return OpenClipDual(open_clip.create_model(architecture), open_clip.get_tokenizer(architecture))
+
+
+def blip():
+    torch.manual_seed(0)
+    config = transformers.BlipConfig(text_config={"num_attention_heads": 12}, vision_config={"initializer_range": 0.02})
+    processor = transformers.BlipImageProcessor()
+    return BlipRetrieval(transformers.BlipForImageTextRetrieval(config), load_tokenizer(MASKED_LM), processor)
 
 
 def write_masked_lm(folder, data):

@@ -17,7 +17,8 @@ from pytest_vlprobust.perturbations.language import MASKED_LM, masked_language_m
 from pytest_vlprobust.spec import Run, Spec
 from tests.benchmarks import full_size, published
 from tests.benchmarks.conftest import FLICKR
-from tests.benchmarks.full_size import DEVICE, ON_GPU, matrix_rate, seconds
+from tests.benchmarks.floors import matrix_rate
+from tests.benchmarks.full_size import DEVICE, ON_GPU, seconds
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,183 @@
+"""Every feature beside its floor. Each time is a whole call, with its checks, gallery and scoring."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from torch import nn
+
+from pytest_vlprobust import RobustnessError, evaluate, load_data, load_model
+from pytest_vlprobust import strategies as vlp
+from pytest_vlprobust.engine.session import forget_galleries
+from pytest_vlprobust.models.albef.loading import random_albef
+from pytest_vlprobust.perturbations import language
+from tests.benchmarks import full_size
+from tests.benchmarks.floors import beside_floor, matrix_rate
+from tests.benchmarks.full_size import DEVICE, seconds
+
+pytestmark = pytest.mark.real_weights
+SAMPLE = load_data("sample")
+
+
+def some(data, count):
+    """From the end of the set, which nothing was tuned on."""
+    return replace(data, samples=data[-count:], class_names=())
+
+
+class Own(nn.Module):
+    """A user's model: it has no twin."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.image_size = model, model.image_size
+
+    def encode_image(self, pixels):
+        return self.model.encode_image(pixels)
+
+    def encode_text(self, texts):
+        return self.model.encode_text(texts)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def language_models():
+    language.masked_language_model(language.MASKED_LM, DEVICE)
+    language.meaning_filter(language.NLI_MODELS, DEVICE)
+
+
+@pytest.fixture(scope="module")
+def model(request, siglip):
+    builders = {
+        "clip-vit": lambda: load_model("clip-vit"),
+        "clip-cnn": lambda: full_size.clip("RN101-quickgelu"),
+        "own": lambda: Own(siglip),
+        "albef": lambda: random_albef(hf_hub_download(language.MASKED_LM, "vocab.txt")),
+        "blip": full_size.blip,
+    }
+    return builders[request.param]()
+
+
+def cold(model, data, **arguments):
+    forget_galleries()
+    return beside_floor(lambda: evaluate(model, data, **arguments))
+
+
+def named(cases):
+    return pytest.mark.parametrize("arguments", cases, ids=lambda case: "-".join(map(str, case.values())))
+
+
+@named(
+    [
+        *({"attack": name} for name in ("auto", "margin", "fgsm", "pgd", "bert-attack", "vanilla", "coattack")),
+        *({"attack": name, "steps": 2} for name in ("coattack-si", "sga", "ssap-mim", "fooling-vqa")),
+        *({"attack": name} for name in ("jpeg", "blur", "typographic", "typos", "word-swaps")),
+        {"attack": "radius", "direction": "TR"},
+        {"attack": "auto", "eps": 0},
+        {"attack": "coattack", "protocol": "paper", "steps": 2},
+        {"attack": "pgd", "source": "clip-vit", "steps": 2},
+        {"attack": "auto", "task": "classification"},
+    ]
+)
+def test_small_runs_on_siglip(figures, siglip, arguments):
+    figures(lambda: cold(siglip, some(SAMPLE, 8), samples=2, **arguments))
+
+
+@pytest.mark.parametrize("model", ["clip-vit", "clip-cnn", "own", "albef", "blip"], indirect=True)
+@named([{"attack": "coattack", "steps": 3}, {"attack": "auto", "task": "classification", "max_steps": 3}])
+def test_each_family(figures, model, arguments):
+    figures(lambda: cold(model, some(SAMPLE, 3), **arguments))
+
+
+@pytest.mark.parametrize("model", ["albef"], indirect=True)
+@named([{"task": task, "attack": "coattack", "steps": 3} for task in ("entailment", "grounding")])
+def test_fused_tasks(figures, model, arguments):
+    figures(lambda: cold(model, SAMPLE, samples=1, **arguments))
+
+
+def test_large_runs_on_siglip(figures, siglip, flickr):
+    data = some(flickr, 200)
+
+    def measure():
+        first = cold(siglip, data, attack="jpeg", samples=100)
+        later = {
+            "auto": {"samples": 24},
+            "coattack": {"samples": 8, "gallery": "attacked"},
+            "typos": {"samples": 60},
+        }
+        return {"jpeg, with the gallery": first} | {
+            name: beside_floor(lambda name=name, more=more: evaluate(siglip, data, attack=name, **more))
+            for name, more in later.items()
+        }
+
+    figures(measure)
+
+
+PERTURBATIONS = {
+    "image": [vlp.Jpeg(quality) for quality in range(30, 50)],
+    "typo": [vlp.Typo("keyboard", choice) for choice in range(20)],
+    "word swap": [vlp.WordSwap(8 * choice) for choice in range(8)],
+    "fgsm": [vlp.Attack("fgsm", seed=seed) for seed in range(6)],
+    "margin": [vlp.Attack("margin", seed=seed) for seed in range(4)],
+}
+
+
+@pytest.mark.parametrize("kind", PERTURBATIONS)
+def test_examples_of_a_property(figures, siglip, kind):
+    data = some(SAMPLE, 16)
+
+    def check(perturbations):
+        for pick, perturb in enumerate(perturbations):
+            with suppress(RobustnessError):
+                vlp.assert_stable(siglip, data, perturb, pick=pick)
+
+    first, *rest = PERTURBATIONS[kind]
+    check([first])
+    figures(lambda: beside_floor(lambda: check(rest)) | {"examples": len(rest)})
+
+
+CONFTEST = """
+import json, pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    if session.config.option.collectonly:
+        return (yield)
+    from tests.benchmarks.floors import Operations
+
+    with Operations() as operations:
+        result = yield
+    with open("operations.json", "w") as file:
+        json.dump({str(dtype).removeprefix("torch."): count for dtype, count in operations.counts.items()}, file)
+    return result
+"""
+SUITE = """
+from pytest_vlprobust import vlp_robust
+
+@vlp_robust(attack=["margin", "jpeg", "coattack"], max_asr=0.99)
+def test_gate(): ...
+"""
+
+
+def test_whole_pytest_runs(figures, tmp_path, pytestconfig):
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+    (tmp_path / "test_gate.py").write_text(SUITE)
+    (tmp_path / "pytest.ini").write_text(f"[pytest]\npythonpath = {pytestconfig.rootpath}\nvlp_model = siglip")
+
+    def run(*options):
+        command = [sys.executable, "-m", "pytest", "--vlp-samples=4", f"--vlp-cache-dir={tmp_path / 'cache'}", *options]
+        finished = []
+        taken = seconds(lambda: finished.append(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)))
+        assert finished[0].returncode in (0, 1), finished[0].stdout
+        if "--collect-only" in options:
+            return {"seconds": round(taken, 2)}
+        counts = json.loads((tmp_path / "operations.json").read_text())
+        floor = sum(count / matrix_rate(getattr(torch, name)) for name, count in counts.items())
+        return {"seconds": round(taken, 2), "floor": round(floor, 2), "ratio": round(taken / floor, 2)}
+
+    reports = "--vlp-html=report.html", "--vlp-json=report.json", "--vlp-export=export"
+    runs = {"collection": ["--collect-only"], "first": [], "from the cache": [], "with all reports": reports}
+    figures(lambda: {name: run(*options) for name, options in runs.items()})
