@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from pytest_vlprobust import InputError, RobustnessError, evaluate, load_model
+from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.models.pixels import resize
 from pytest_vlprobust.spec import TASKS
 from tests import tiny, toys
@@ -169,6 +170,22 @@ def test_auto_among_attacked_distractors_does_not_stop_at_the_clean_ones():
     result = evaluate(toys.Linear(), toys.data(30), eps="8/255", words=0, gallery="attacked")
     assert result.asr == 1
     assert len({query.witness for query in result.queries}) == 30
+
+
+def test_an_attacked_gallery_encodes_only_the_captions_that_changed():
+    class Reading(toys.Linear):
+        def encode_text(self, texts):
+            read.extend(texts)
+            return super().encode_text(texts)
+
+    class Renumber:
+        def run(self, problem):
+            return Inputs(texts=[["picture of item 40"]] * len(problem.cases))
+
+    read = []
+    result = evaluate(Reading(noise=0.1), toys.data(), attack=Renumber(), gallery="attacked", samples=1)
+    assert result.metrics["IR@1"].asr == 1
+    assert sorted(int(text.split()[-1]) for text in read if "item" in text) == [*range(12), 40]
 
 
 class Enlarged(nn.Module):

@@ -19,7 +19,7 @@ from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.engine.session import forget_galleries
 from pytest_vlprobust.strategies import stability
-from tests import tiny
+from tests import tiny, toys
 from tests.tiny import scenes
 
 seeded = settings(vlp.model_settings, derandomize=True)
@@ -273,6 +273,28 @@ def test_coattack_on_one_sample_is_the_gates_own(model, data):
         vlp.assert_stable(model, data, vlp.Attack("coattack", **settings), pick=sample, batch_size=1)
     expected = [query.margin for query in whole.queries if query.sample == sample]
     assert [query.margin for query in caught.value.result.queries] == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_example_of_a_real_attack_costs_only_its_own_passes():
+    class Counting(toys.Linear):
+        images = 0
+
+        def encode_image(self, images):
+            self.images += len(images)
+            return super().encode_image(images)
+
+    model, data = Counting(noise=0), toys.data()
+    for seed in range(2):
+        model.images = 0
+        vlp.assert_stable(model, data, vlp.Attack("pgd", eps="1/255", steps=3, seed=seed), pick="toy5")
+    assert model.images == 3 + 1
+
+
+def test_a_transfer_attack_is_made_on_the_picked_sample():
+    model, attack = toys.Linear(), vlp.Attack("margin", eps="30/255", source=toys.Linear())
+    for pick in ("toy2", "toy7"):
+        with pytest.raises(RobustnessError, match=f"breaks .{pick}"):
+            vlp.assert_stable(model, toys.data(), attack, pick=pick)
 
 
 @pytest.mark.parametrize("name", ["margin", "coattack"])

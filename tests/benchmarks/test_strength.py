@@ -3,6 +3,7 @@
 import os
 from contextlib import nullcontext
 from math import comb
+from statistics import fmean
 
 import pytest
 import torch
@@ -99,23 +100,31 @@ class RoundedProducts(TorchDispatchMode):
         return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, result)
 
 
-def test_bfloat16_is_no_weaker(figures, siglip, flickr):
+@pytest.mark.parametrize(
+    ("precision", "changed"), [("bf16", "image"), ("int8", "image"), ("int8", "text")], ids=lambda value: value
+)
+def test_lower_precision_is_no_weaker(figures, siglip, flickr, flickr_one_caption, precision, changed):
     def measure():
-        settings = {"attack": "coattack", "eps": "2/255", "words": 0}
-        native = choose_precision("auto", choose_device("auto")) == "bf16"
-        with nullcontext() if native else RoundedProducts():
-            half = attack(siglip, flickr, precision="bf16", **settings)
-        full = attack(siglip, flickr, precision="fp32", **settings)
-        assert half.provenance["precision"] == "bf16"
+        data, settings = flickr, {"attack": "coattack", "eps": "2/255", "words": 0}
+        if changed == "text":
+            data, settings = flickr_one_caption, {"attack": "bert-attack"}
+        emulated = precision == "bf16" and choose_precision("auto", choose_device("auto")) != "bf16"
+        with RoundedProducts() if emulated else nullcontext():
+            lower = attack(siglip, data, precision=precision, **settings)
+        full = attack(siglip, data, precision="fp32", **settings)
+        assert lower.provenance["precision"] == precision
         lead = dict.fromkeys((query.sample for query in full.queries), 0)
-        for one, other in zip(full.queries, half.queries, strict=True):
+        for one, other in zip(full.queries, lower.queries, strict=True):
             lead[one.sample] += one.broken - other.broken
         weaker, stronger = sum(each > 0 for each in lead.values()), sum(each < 0 for each in lead.values())
-        chance = sum(comb(weaker + stronger, n) for n in range(weaker, weaker + stronger + 1)) / 2 ** (
-            weaker + stronger
-        )
-        images = {"images where bf16 broke fewer": weaker, "more": stronger, "sign test p, one-sided": chance}
-        return {"fp32": counts(full), "bf16": counts(half), "native": native} | images
+        differing = weaker + stronger
+        chance = sum(comb(differing, n) for n in range(weaker, differing + 1)) / 2**differing
+        images = {"images where it broke fewer": weaker, "more": stronger, "sign test p, one-sided": chance}
+        falls = {
+            f"mean fall of the margin, {name}": fmean(query.clean_margin - query.margin for query in result.queries)
+            for name, result in (("fp32", full), (precision, lower))
+        }
+        return {"fp32": counts(full), precision: counts(lower), "emulated": emulated} | images | falls
 
     figures(measure)
 
