@@ -26,7 +26,7 @@ class Fragile(toys.Linear):
     def encode_image(self, images):
         if os.getpid() != self.driver:
             self.passes += 1
-            (self.folder / f"worker-{os.getpid()}").touch()
+            (self.folder / f"worker-{os.getpid()}").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
             if self.passes == 30 and not (self.folder / "killed").exists():
                 (self.folder / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -49,6 +49,12 @@ def main(folder):
         cluster.add_node(**small)
         on_ray = {"ray": cluster.address, "cache_dir": folder / "cache"}
         found["two nodes"] = outcomes(evaluate(Fragile(folder), data, **SETTINGS | on_ray))
+        # Ray takes our word for these GPUs, so where the actors are placed can be seen with none.
+        cluster.add_node(**small | {"num_cpus": 2, "num_gpus": 2})
+        (on_gpus := folder / "gpus").mkdir()
+        (on_gpus / "killed").touch()
+        evaluate(Fragile(on_gpus), data, ray=cluster.address, **SETTINGS | {"device": "auto"})
+        found["GPU of each actor"] = sorted(file.read_text() for file in on_gpus.glob("worker-*"))
     finally:
         cluster.shutdown()
     found["workers"] = len(list(folder.glob("worker-*")))

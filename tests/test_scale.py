@@ -94,6 +94,28 @@ def test_xdist_workers_encode_each_clean_input_once_between_them(pytester, monke
     assert not list((pytester.path / "temporary").glob("vlprobust-*"))
 
 
+def test_xdist_workers_take_the_gpus_in_turn(pytester):
+    pytester.makeconftest(
+        """
+        import torch
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+        """
+    )
+    pytester.makepyfile(
+        """
+        import pathlib
+        from pytest_vlprobust.plugin.workers import take_share
+        from pytest_vlprobust.spec import Run
+
+        def test_device(worker_id):
+            pathlib.Path(worker_id).write_text(take_share(Run()).device)
+            assert take_share(Run(device="cpu")).device == "cpu"
+        """
+    )
+    pytester.runpytest_subprocess("-n3", "--dist=each").assert_outcomes(passed=3)
+    assert [(pytester.path / f"gw{place}").read_text() for place in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+
+
 def test_a_ray_cluster_gives_the_serial_result_and_survives_a_killed_worker(tmp_path, pytestconfig):
     pytest.importorskip("ray")
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*UNSHARE, "true"]).returncode:
@@ -106,3 +128,4 @@ def test_a_ray_cluster_gives_the_serial_result_and_survives_a_killed_worker(tmp_
     assert {right for _, _, right, *_ in found["serial"]} == {True, False}
     assert (tmp_path / "killed").exists()
     assert (found["workers"], found["from the cache"]) == (3, 16)
+    assert found["GPU of each actor"] == ["0", "1"]
