@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shlex
 import sys
@@ -25,6 +26,7 @@ _REQUIREMENT = re.compile(r"^[^#\n]*pytest[-_]vlprobust", re.MULTILINE | re.IGNO
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vlprobust", description="Robustness gates for vision-language models.")
+    parser.add_argument("--version", action="version", version=f"{PACKAGE} {distribution(PACKAGE).version}")
     commands = parser.add_subparsers(dest="command", required=True)
     starter = commands.add_parser("init", help="write a starter suite, its settings and a GitHub Actions workflow")
     starter.add_argument("--model", default="siglip", metavar="SPEC", help="the model to test. Default: siglip")
@@ -69,7 +71,7 @@ def init(folder: Path, model: str, data: str) -> None:
         "folder": shlex.quote(folder.as_posix()),
         "baseline": shlex.quote((folder / "baseline.json").as_posix()),
         "model": model,
-        "data": data,
+        "data": _from_folder(folder, data),
         "python": "{}.{}".format(*sys.version_info),
         "install": " ".join(["pip install", *own, shlex.join(install) or by_variable]),
         "environment": ""
@@ -85,6 +87,8 @@ def init(folder: Path, model: str, data: str) -> None:
             print(f"wrote {path}")
         except FileExistsError:
             print(f"kept {path}, which was already there")
+            if path == WORKFLOW and values["folder"] not in path.read_text(encoding="utf-8", errors="replace").split():
+                print(f"  It does not run {folder}. Add `pytest {values['folder']}` to it.")
     run = f"  pytest {values['folder']}"
     print(f"\nRecord the model that you ship, and commit the file:\n{run} --vlp-save={values['baseline']}")
     print(f"Then judge another against it:\n{run} --vlp-model=SPEC")
@@ -93,6 +97,12 @@ def init(folder: Path, model: str, data: str) -> None:
             f"\nCI cannot reach the place that this copy of {PACKAGE} came from. "
             f"Set the GitHub repository variable {SOURCE_VARIABLE} to a URL or path that pip can install it from."
         )
+
+
+def _from_folder(folder: Path, data: str) -> str:
+    """An ini file's paths start from its folder."""
+    is_relative_path = data != "sample" and not Path(data).is_absolute() and Path(data).exists()
+    return Path(os.path.relpath(data, folder)).as_posix() if is_relative_path else data
 
 
 def _what_to_install() -> list[str]:

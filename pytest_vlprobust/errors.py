@@ -31,6 +31,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     from difflib import get_close_matches  # Slow to import, and every pytest run imports this module.
 
     names = sorted(known)
-    nearest = get_close_matches(str(name), names, n=1)
+    nearest = get_close_matches(str(name), names, n=1) or get_close_matches(str(name).lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

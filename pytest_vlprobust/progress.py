@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event, Lock, Thread
 from typing import TextIO
 
 from tqdm import tqdm
 
 QUIET_SECONDS = 2.0
 SECONDS_BETWEEN_LINES = 20.0
+TICK_SECONDS = 1.0
 
 # The plugin points this past pytest's output capture.
 stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
@@ -20,23 +22,57 @@ stream: ContextVar[TextIO | None] = ContextVar("stream", default=None)
 def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     """Yield a function to call with each amount of work done. Quick work prints nothing."""
     out = stream.get() or sys.stderr
-    if out.isatty():
-        with tqdm(
-            desc=label, total=total, unit=unit, unit_scale=unit == "B", file=out, leave=False, delay=QUIET_SECONDS
-        ) as bar:
-            yield bar.update
-        return
+    if total == 0:
+        yield lambda amount: None
+    elif out.isatty():
+        options = {"unit": unit, "unit_scale": unit == "B", "leave": False, "delay": QUIET_SECONDS, "miniters": 0}
+        with tqdm(desc=label, total=total, file=out, smoothing=0, **options) as bar, _ticking(bar.update) as advance:
+            yield advance
+    else:
+        with _ticking(_Lines(label, total, unit, out).advance) as advance:
+            yield advance
 
-    started = printed = time.monotonic()
-    done = 0
+
+@contextmanager
+def _ticking(update: Callable[[int], object]) -> Iterator[Callable[[int], object]]:
+    """Also reports no work once a second, since one batch can take minutes."""
+    turn, finished = Lock(), Event()
 
     def advance(amount: int) -> None:
-        nonlocal done, printed
-        done += amount
-        now = time.monotonic()
-        if now - printed >= SECONDS_BETWEEN_LINES and done != total:
-            printed = now
-            left = f" of {total}, {tqdm.format_interval((now - started) * (total / done - 1))} left" if total else ""
-            print(f"\n{label}: {unit} {done}{left}", end=" ", file=out, flush=True)
+        with turn:
+            update(amount)
 
-    yield advance
+    def tick() -> None:
+        while not finished.wait(TICK_SECONDS):
+            advance(0)
+
+    ticker = Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield advance
+    finally:
+        finished.set()
+        ticker.join()
+
+
+class _Lines:
+    def __init__(self, label: str, total: int | None, unit: str, out: TextIO) -> None:
+        self.label, self.total, self.unit, self.out = label, total, unit, out
+        self.started = self.printed = self.advanced = time.monotonic()
+        self.done = 0
+        # Under pytest, a line interrupts its row of dots, which then goes on.
+        self.start, self.end = ("\n", " ") if stream.get() else ("", "\n")
+
+    def advance(self, amount: int) -> None:
+        now = time.monotonic()
+        if amount:
+            self.done, self.advanced = self.done + amount, now
+        if now - self.printed < SECONDS_BETWEEN_LINES or self.done == self.total:
+            return
+        self.printed, line = now, f"{self.label}: {self.unit} {self.done}" + (f" of {self.total}" if self.total else "")
+        expected = (self.advanced - self.started) * self.total / self.done if self.total and self.done else 0
+        if (left := self.started + expected - now) > 0:
+            line += f", {tqdm.format_interval(left)} left"
+        else:
+            line += f", {tqdm.format_interval(now - self.started)} so far"
+        print(self.start + line, end=self.end, file=self.out, flush=True)

@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
+from pytest_vlprobust import evaluate
+from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.plugin.options import OPTIONS
-from tests import tiny
+from tests import tiny, toys
 from tests.tiny import scenes
 
 TOY = "py:tests.toys:Linear"
@@ -282,6 +285,19 @@ def test_an_unused_plugin_imports_nothing_heavy_and_prints_nothing(pytester):
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert len(finished.stdout.splitlines()) == 2
     assert not finished.stderr
+
+
+def test_one_long_batch_shows_that_it_is_still_running(monkeypatch, capsys):
+    monkeypatch.setattr("pytest_vlprobust.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("pytest_vlprobust.progress.TICK_SECONDS", 0.01)
+
+    class Slow:
+        def run(self, problem):
+            time.sleep(0.3)
+            return Inputs()
+
+    evaluate(toys.Linear(), toys.data(), attack=Slow())
+    assert "Slow on retrieval: case 0 of 12, 00:00 so far" in capsys.readouterr().err
 
 
 def test_long_work_prints_the_time_left(run, monkeypatch):

@@ -429,6 +429,8 @@ def test_an_empty_run_leaves_no_stale_report_but_collecting_does(project):
         (["--vlp-html=taken"], "not a regular file"),
         (["--vlp-export=taken/manifest.json"], "cannot be written"),
         (["--vlp-export=taken"], "manifest.json that pytest-vlprobust did not write"),
+        (["--vlp-json=taken/manifest.json"], "not our JSON report"),
+        (["--vlp-html=taken/manifest.json"], "not our HTML report"),
         (["--vlp-json=same", "--vlp-html=same"], "name the same file"),
         (["--vlp-json=same", "--vlp-save=same"], "name the same file"),
     ],
@@ -442,6 +444,15 @@ def test_a_path_that_cannot_be_written_stops_the_run_at_its_start(project, argum
     assert "test_gate" not in result.stdout.str()
     assert files_in(theirs.parent) == {"manifest.json"}
     assert read_json(theirs) == {"name": "my app"}
+
+
+def test_a_report_replaces_an_empty_file_or_an_old_report_but_never_a_baseline(project):
+    saved = {name: (Path(__file__).parent / f"{name}_format_1.json").read_bytes() for name in ("baseline", "report")}
+    path = project.path / "r.json"
+    for content, replaced in ((saved["baseline"], False), (saved["report"], True), (b"", True)):
+        path.write_bytes(content)
+        status = project.runpytest("--vlp-json=r.json").ret
+        assert (status == pytest.ExitCode.OK, path.read_bytes() != content) == (replaced, replaced)
 
 
 @pytest.mark.parametrize("spoil", ["out/attacked", "reports"])

@@ -44,9 +44,11 @@ class SequenceItem(StoredImage):
 
 def read_objects(items: Any, images: Path | None, split: str | None) -> Dataset:
     collector = Collector(Path(_NAME), images or Path.cwd(), split)
-    datasets = sys.modules.get("datasets")
+    datasets, pandas = map(sys.modules.get, ("datasets", "pandas"))
     if datasets and isinstance(items, datasets.Dataset | datasets.DatasetDict):
         read_table(items, collector)
+    elif pandas and isinstance(items, pandas.DataFrame):
+        raise InputError('give a DataFrame as its rows: frame.to_dict("records"), with a column called image.')
     elif not isinstance(items, list | tuple | dict) and hasattr(items, "__getitem__") and hasattr(items, "__len__"):
         indices = range(len(items))
         if indices and isinstance(items[0], Sample):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, overload
 
@@ -94,7 +94,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class Dataset(Sequence[Sample]):
-    samples: Sequence[Sample] = field(repr=False)
+    samples: Sequence[Sample]
     name: str = "data"
     class_names: tuple[str, ...] = ()
     """Classes to choose from beside those that label a sample."""
@@ -115,6 +115,13 @@ class Dataset(Sequence[Sample]):
             raise InputError(
                 f"sample ids must be unique, since seeds and baselines follow them. Repeated: {first_few(repeated)}."
             )
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name!r} of {len(self)} samples>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # Hypothesis prints a failing test's arguments, and would list every sample.
+        printer.text(repr(self))
 
     def __len__(self) -> int:
         return len(self.samples)

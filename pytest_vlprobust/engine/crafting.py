@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from pytest_vlprobust.attacks import Attack, Problem
+from pytest_vlprobust.attacks import Attack, Inputs, Problem
 from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.attacks.problem import Candidate
 from pytest_vlprobust.engine.session import Session
+from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.hardware import DTYPES, repeatable_kernels
 from pytest_vlprobust.models.pixels import as_pixels, to_levels
 from pytest_vlprobust.models.runner import Runner, batched
@@ -126,6 +127,8 @@ class Crafter:
         self.task.judge.forget()
         with torch.set_grad_enabled(self.traits.family == "custom"):
             inputs = self.attack.run(problem)
+        if not isinstance(inputs, Inputs | None):
+            raise InputError(f"an attack returns Inputs(images, texts), and this one gave a {type(inputs).__name__}.")
         rows, doubts = range(len(problem.cases)), {problem.cases[row]: why for row, why in problem.doubts.items()}
         if inputs is None:
             served: dict[Candidate, dict[QueryId, Outcome]] = {}

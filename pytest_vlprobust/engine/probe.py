@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
+from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.runner import Runner
 from pytest_vlprobust.spec import LEVELS
 from pytest_vlprobust.tasks.gallery import check_finite
@@ -50,6 +51,11 @@ class Probe:
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
         self.outputs = [check_finite(output, "outputs") for output in self._run(runner, self.point)]
         self._texts = check_finite(self._read(runner), "text embeddings")
+        if task in ("retrieval", "classification") and (width := self.outputs[0].shape[1]) != self._texts.shape[1]:
+            raise InputError(
+                f"encode_image gives {width} values and encode_text {self._texts.shape[1]}. "
+                "Project both into the space that they are compared in."
+            )
         # At once, since each later use of the model starts from the same seed.
         again = zip([*self._run(runner, self.point), self._read(runner)], [*self.outputs, self._texts], strict=True)
         self.is_random = any((second - first).norm() > 1e-5 * first.norm() for second, first in again)

@@ -18,6 +18,9 @@ ADVICE = """What to do next:
     record it with --vlp-save=FILE, and gate later models with --vlp-compare=FILE.
   - To hold the model to a fixed bar, choose eps and the limit from what you measure, or train it adversarially.
   - To see the cases, add --vlp-html=FILE."""
+ADVICE_ON_CORRUPTIONS = """What to do next:
+  - Choose the severity and max_asr from what your users' inputs look like, or train with this corruption.
+  - To see the cases, add --vlp-html=FILE."""
 
 
 def percent(share: float) -> str:
@@ -43,7 +46,7 @@ def explain(headline: str, result: Result) -> str:
     lines += [f"  the true rate may be higher: {doubt}" for doubt in result.doubts]
     if worst := result.worst(EXAMPLES_SHOWN):
         lines += ["", "Worst cases:", *(line for query in worst for line in example_lines(query))]
-    return "\n".join([*lines, "", ADVICE])
+    return "\n".join([*lines, "", ADVICE_ON_CORRUPTIONS if result.family == "corruption" else ADVICE])
 
 
 def describe_attack(result: Result) -> str:
@@ -61,7 +64,8 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def example_lines(query: Query) -> list[str]:
-    lines = [f"  {quoted(query.sample)} ({query.kind}), image changed by {format_distance(query.distance)}"]
+    image = f"image changed by {format_distance(query.distance)}" if query.distance else "image unchanged"
+    lines = [f"  {quoted(query.sample)} ({query.kind}), {image}"]
     pairs = list(zip(query.clean_texts, query.texts, strict=True))
     for before, after in ([pair for pair in pairs if pair[0] != pair[1]] or pairs)[:2]:
         lines.append(f"    text:    {quoted(before)}")

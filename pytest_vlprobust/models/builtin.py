@@ -24,6 +24,8 @@ _FORMS = {
 def pytest_vlp_load_model(spec: str, task: str) -> nn.Module:
     scheme, _, rest = ALIASES.get(spec, spec).partition(":")
     if spec not in _ALBEF_NAMES:
+        if scheme not in _FORMS and "/" in scheme:
+            raise InputError(f"unknown model {spec!r}. For a hub id or a transformers folder, write hf:{spec}.")
         if scheme not in _FORMS:
             raise unknown("model", spec, [*ALIASES, *_ALBEF_NAMES, *_FORMS.values()])
         if not rest:

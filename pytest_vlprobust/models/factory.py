@@ -17,6 +17,8 @@ def load_factory(target: str) -> nn.Module:
     factory_name, has_argument, argument = rest.partition(":")
     if not factory_name or not all(part.isidentifier() for part in module_name.split(".")):
         raise InputError(f"cannot read 'py:{target}'. Write py:MODULE:FACTORY[:ARG], as in py:zoo.models:build.")
+    if module_name.endswith(".py") and Path(module_name).is_file():
+        raise InputError(f"py: takes a module's name, without .py: py:{module_name.removesuffix('.py')}:{rest}.")
     module = _import(module_name)
     factory = getattr(module, factory_name, None)
     if factory is None:

@@ -20,8 +20,13 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 def load_transformers(name: str) -> nn.Module:
     name = _checked_name(name)
-    base = _adapter_base(name)
-    model_class = _model_class(base or name)
+    try:
+        base = _adapter_base(name)
+        model_class = _model_class(base or name)
+    except InputError as error:
+        if Path(name).is_dir() or not str(error).startswith(f"cannot load {name}"):
+            raise
+        raise InputError(f"there is no folder {Path(name).absolute()}, and as a hub id: {error}") from error
     tokenizer = load_tokenizer(_holder(name, base, _TOKENIZER_FILES, "tokenizer"))
     processor = from_hub(
         transformers.AutoImageProcessor.from_pretrained,
@@ -101,7 +106,7 @@ def _adapter_base(name: str) -> str | None:
     if from_hub(find_adapter_config_file, name) is None:
         return None
     if find_spec("peft") is None:
-        raise InputError(f"{name} is a PEFT adapter. Install pytest-vlprobust[peft] to load it.")
+        raise InputError(f"{name} is a PEFT adapter. Install this package with its `peft` extra to load it.")
     if _holds(Path(name), ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")):
         raise InputError(f"{name} holds both a whole model and a PEFT adapter. Move out the one that is not meant.")
     from peft import PeftConfig

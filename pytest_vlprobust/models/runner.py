@@ -25,11 +25,18 @@ METHODS_FOR = {
     "grounding": (*_FUSED, "match_logit", "fuse_with_attention"),
 }
 RECENT_TEXTS = 50_000
+_ADAPTERS = {
+    "transformers": "pytest_vlprobust.models.hf_dual.TransformersDual(model, tokenizer, image_processor)",
+    "open_clip": "pytest_vlprobust.models.open_clip_dual.OpenClipDual(model, tokenizer)",
+}
 
 
 def check_can_do(model: object, task: str) -> None:
-    if not hasattr(model, "image_size"):
-        raise InputError(f"{type(model).__name__} has no image_size: give it an int, or a height and a width.")
+    size, name = getattr(model, "image_size", None), type(model).__name__
+    if size is None and (adapter := _ADAPTERS.get(type(model).__module__.partition(".")[0])):
+        raise InputError(f"{name} needs its tokenizer and preprocessing. Load it by a spec, or wrap it in {adapter}.")
+    if size is None:
+        raise InputError(f"{name} has no image_size: give it an int, or a height and a width.")
     if lack := _missing(model, task):
         raise UnsupportedTaskError(f"{type(model).__name__} cannot do {task}: {lack}.")
 

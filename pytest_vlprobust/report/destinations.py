@@ -1,5 +1,6 @@
 """The files that a run was asked to write."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,11 @@ from pytest_vlprobust.report.page import html_report
 from pytest_vlprobust.report.records import Findings, json_report
 
 RENDERERS = {"json": json_report, "html": html_report, "export": export_folder.manifest}
+_REPORT_STARTS = {
+    "json": re.compile(rb'\A\s*{\s*"format":\s*\d+,\s*"(exit_status|results)"'),
+    "html": re.compile(rb"<title>Robustness: "),
+}
+_START_BYTES = 4096
 
 
 def begin(paths: Mapping[str, Path]) -> None:
@@ -23,12 +29,25 @@ def begin(paths: Mapping[str, Path]) -> None:
         other = names_of_file.setdefault(_file(name, path).resolve(), name)
         if other != name and RENDERERS.keys() & {name, other}:
             raise InputError(f"--vlp-{other} and --vlp-{name} name the same file, {path}. Give each its own.")
+    for name in ("json", "html"):
+        if name in paths:
+            with _writing(name, paths[name]):
+                _check_replaceable(name, paths[name])
     if "export" in paths:
         with _writing("export", paths["export"]):
             export_folder.clear(paths["export"])
     for name in RENDERERS:
         if name in paths:
             write(name, paths[name], Findings([]))
+
+
+def _check_replaceable(name: str, path: Path) -> None:
+    """A slip of the option or the path must not cost a baseline, labels or code."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if not _REPORT_STARTS[name].search(start):
+            raise InputError(f"the file there is not our {name.upper()} report, and would be lost")
 
 
 def write(name: str, path: Path, findings: Findings) -> None:

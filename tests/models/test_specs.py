@@ -29,7 +29,7 @@ def broken():
     ("spec", "message"),
     [
         ("siglp", "unknown model 'siglp'. Did you mean 'siglip'"),
-        ("openai/clip-vit-base-patch16", "unknown model .*hf:ID_OR_DIR"),
+        ("openai/clip-vit-base-patch16", "write hf:openai/clip-vit-base-patch16"),
         ("", "unknown model"),
         ("hf:", "incomplete. Write hf:ID_OR_DIR"),
         ("hf:./nowhere", "no folder nowhere"),
