@@ -18,8 +18,8 @@ _BUILT_IN = {
     "pytest_vlp_attacks": "pytest_vlprobust.attacks.builtin",
 }
 
-# Conftests and pytest plugins, each with its run's plugin manager, in the order that pytest loaded them.
-pytest_plugins_with_hooks: list[tuple[object, object]] = []
+# Of the pytest runs in this process. Their conftests and plugins may hold our hooks.
+pytest_managers: list[pluggy.PluginManager] = []
 
 
 class _Manager(pluggy.PluginManager):
@@ -45,5 +45,5 @@ def _manager(hook: str, plugins: tuple[object, ...]) -> _Manager:
 
 def call(hook: str, **arguments: object) -> Any:
     """Call a hook of `hookspec` on every plugin."""
-    plugins = tuple(plugin for _, plugin in pytest_plugins_with_hooks)
+    plugins = tuple(each.plugin for run in pytest_managers for each in getattr(run.hook, hook).get_hookimpls())
     return getattr(_manager(hook, plugins).hook, hook)(**arguments)

@@ -45,7 +45,9 @@ class RoundedMatrix:
     def __call__(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
         steps = _step_of_each_row(rows, INPUT_LEVELS)
-        levels = torch.addcmul(rows.new_tensor(_ZERO + 0.5), rows, 1 / steps).to(torch.uint8).contiguous()
+        # Adding 2 ** 23 leaves the rounded level in a float's lowest byte. Torch's own cast takes twice as long.
+        offsets = rows.new_full(rows.shape[1:], 2**23 + _ZERO)
+        levels = torch.addcmul(offsets, rows, 1 / steps).view(torch.int32).to(torch.uint8).contiguous()
         # A row that holds a NaN has a NaN step, so a broken gradient still shows.
         return self.of_levels(levels).mul_(steps).view(*inputs.shape[:-1], -1)
 

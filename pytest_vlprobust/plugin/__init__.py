@@ -16,6 +16,7 @@ __all__ = ["pytest_addoption"]
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspec)
+    registry.pytest_managers.append(pluginmanager)
     # Named in `pytest_plugins`, these would have their assertions rewritten, which doubles the time to load them.
     for module in (collection, fixtures, reporting):
         pluginmanager.register(module)
@@ -36,12 +37,5 @@ def pytest_xdist_setupnodes(config: pytest.Config, specs: list[Any]) -> None:
     give_shares(config, specs)
 
 
-def pytest_plugin_registered(plugin: object, manager: pytest.PytestPluginManager) -> None:
-    hooks = manager.get_hookcallers(plugin) or ()
-    if any(hook.name.startswith(registry.HOOK_PREFIX) for hook in hooks):
-        registry.pytest_plugins_with_hooks.append((manager, plugin))
-
-
 def pytest_unconfigure(config: pytest.Config) -> None:
-    plugins = registry.pytest_plugins_with_hooks
-    plugins[:] = [entry for entry in plugins if entry[0] is not config.pluginmanager]
+    registry.pytest_managers.remove(config.pluginmanager)

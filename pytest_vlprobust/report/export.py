@@ -1,6 +1,9 @@
 """The inputs of one result as files, exactly as they were scored, with all that is needed to score them again."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -15,12 +18,18 @@ from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.engine.session import arrange
 from pytest_vlprobust.gate.results import Query, Result
 from pytest_vlprobust.models.pixels import Pixels
-from pytest_vlprobust.models.runner import fuses
+from pytest_vlprobust.models.runner import batched, fuses
+from pytest_vlprobust.progress import progress
 from pytest_vlprobust.report.export_folder import store
 from pytest_vlprobust.report.pictures import as_image
 from pytest_vlprobust.tasks import task_class
 from pytest_vlprobust.tasks.base import TIE
 from pytest_vlprobust.tasks.grounding import proposal_grid
+
+IMAGES_AT_ONCE = 64
+
+# By folder, model and data: each sample's file. All the tests of a run have the same gallery, which may be large.
+_clean_files: dict[object, dict[str, str]] = {}
 
 
 def export(folder: Path, result: Result, evaluation: Evaluation | None) -> dict[str, Any]:
@@ -31,14 +40,26 @@ def export(folder: Path, result: Result, evaluation: Evaluation | None) -> dict[
         samples = [{"id": name, "image": _save(folder, "clean", name, image)} for name, image in clean.items()]
         return {"samples": samples, **_witnesses(folder, result)}
     data, attacked = arrange(evaluation.data, result.spec)
-    pixels, samples = Pixels(evaluation.model, data, torch.device("cpu")), []
     # In retrieval, the images that were not attacked are the wrong answers.
-    for position, sample in enumerate(data if task == "retrieval" else data[:attacked]):
-        image = _save(folder, "clean", sample.id, pixels.levels([position])[0].numpy())
-        samples.append({"id": sample.id, "image": image, **_labels(sample, task)})
+    shown = data if task == "retrieval" else data[:attacked]
+    fingerprints = map(result.provenance.get, ("weights", "behaviour", "data"))
+    known = _clean_files.setdefault((folder, id(evaluation.model), *fingerprints), {})
+    new = [at for at, sample in enumerate(shown) if sample.id not in known or not (folder / known[sample.id]).exists()]
+    known |= _save_clean(folder, Pixels(evaluation.model, data, torch.device("cpu")), new)
+    samples = [{"id": sample.id, "image": known[sample.id], **_labels(sample, task)} for sample in shown]
     prompts = {"classes": data.classes, "templates": data.templates} if task == "classification" else {}
     tie = TIE / task_class(task, fuses(evaluation.model, task)).temperature
     return {"tie": tie, **prompts, "samples": samples, **_witnesses(folder, result)}
+
+
+def _save_clean(folder: Path, pixels: Pixels, positions: Sequence[int]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    with ThreadPoolExecutor() as pool, progress("exporting", len(positions), "image") as advance:
+        for some in batched(positions, IMAGES_AT_ONCE):
+            ids = [pixels.data[position].id for position in some]
+            names |= zip(ids, pool.map(partial(_save, folder, "clean"), ids, pixels.levels(some).numpy()), strict=True)
+            advance(len(some))
+    return names
 
 
 def _witnesses(folder: Path, result: Result) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """How time and memory grow with the data. Each size runs in a process of its own, so that its peak is its own."""
 
 import json
+import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
 from PIL import Image
 from torch import nn
 
+import pytest_vlprobust
 from pytest_vlprobust import evaluate
 
 
@@ -79,19 +85,41 @@ def test_a_fused_model_on_a_gallery_whose_tokens_are_9_gb(figures, folder):
     figures(lambda: apart(folder, "CheapFused", 5000, 256))
 
 
-def test_start_up_with_the_plugin_unused(figures, tmp_path):
+def test_reports_on_a_large_gallery(figures, folder, pytester, pytestconfig):
+    rows = [{"image": f"{folder}/{n}.jpg", "caption": [str(n)]} for n in range(2000)]
+    pytester.makefile(".json", labels=json.dumps(rows))
+    pytester.makeini(f"[pytest]\npythonpath = {pytestconfig.rootpath}\nvlp_model = py:{__name__}:Cheap")
+    pytester.makepyfile(
+        """
+        from pytest_vlprobust import vlp_robust
+
+        @vlp_robust(attack=["jpeg", "blur", "noise", "fgsm"], data="labels.json", samples=100)
+        def test_gate(): ...
+        """
+    )
+    reports = {"none": [], "html and json": ["--vlp-html=r.html", "--vlp-json=r.json"], "export": ["--vlp-export=out"]}
+    run = partial(pytester.runpytest_subprocess, "--vlp-no-cache")
+    figures(lambda: {name: run(*options).duration for name, options in reports.items()})
+    assert len(list(pytester.path.glob("out/clean/*"))) == len(rows)
+
+
+@pytest.mark.parametrize("bytecode", ["cached", "not cached"])
+def test_start_up_with_the_plugin_unused(figures, tmp_path, bytecode):
     (tmp_path / "test_nothing.py").write_text("def test_nothing(): ...")
+    # Other plugins take half a second to load, and their noise would hide ours.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    bytecode_folders = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(pytest_vlprobust.__file__).parent, tmp_path / "site/pytest_vlprobust", ignore=bytecode_folders)
+    environment["PYTHONPATH"] = str(tmp_path / "site")
+    if bytecode == "cached":
+        del environment["PYTHONDONTWRITEBYTECODE"]
 
     def run(*options):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, check=True)
+        started, command = time.perf_counter(), [sys.executable, "-m", "pytest", "test_nothing.py", *options]
+        subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
         return time.perf_counter() - started
 
-    def measure():
-        with_it, without = zip(*((run(), run("-p", "no:vlprobust")) for _ in range(12)), strict=True)
-        return {"milliseconds later": 1000 * (min(with_it) - min(without))}
-
-    figures(measure)
+    figures(lambda: {"milliseconds later": 1000 * median(run("-p", "vlprobust") - run() for _ in range(41))})
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from pytest_vlprobust import RobustnessError, evaluate, load_data, load_model
@@ -134,9 +136,15 @@ def test_examples_of_a_property(figures, siglip, kind):
             with suppress(RobustnessError):
                 vlp.assert_stable(siglip, data, perturb, pick=pick)
 
-    first, *rest = PERTURBATIONS[kind]
-    check([first])
-    figures(lambda: beside_floor(lambda: check(rest)) | {"examples": len(rest)})
+    # Outside Hypothesis, each call would read every weight again.
+    @settings(vlp.model_settings, max_examples=1, database=None)
+    @given(st.just(PERTURBATIONS[kind]))
+    def measure(perturbations):
+        first, *rest = perturbations
+        check([first])
+        figures(lambda: beside_floor(lambda: check(rest)) | {"examples": len(rest)})
+
+    measure()
 
 
 CONFTEST = """

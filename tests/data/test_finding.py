@@ -2,7 +2,6 @@
 
 import pytest
 
-from pytest_vlprobust import registry
 from pytest_vlprobust.data import Dataset, Sample, load_data
 from pytest_vlprobust.errors import InputError
 from tests.data import writers
@@ -81,12 +80,13 @@ def test_paths_from_the_working_folder_outlive_a_change_of_it(folder, tmp_path, 
     assert load_data("set/data.json")[0].image == folder / "a.jpg"
 
 
-def test_a_plugins_reader_comes_first_and_is_checked(folder, monkeypatch):
+def test_a_plugins_reader_comes_first_and_is_checked(folder, request):
     class Plugin:
         def pytest_vlp_load_data(self, spec):
             return Dataset([Sample("sku", folder / spec, ["x"])]) if spec.endswith(".jpg") else None
 
-    monkeypatch.setattr(registry, "pytest_plugins_with_hooks", [(None, Plugin())])
+    request.config.pluginmanager.register(plugin := Plugin())
+    request.addfinalizer(lambda: request.config.pluginmanager.unregister(plugin))
     assert ids(load_data("a.jpg")) == ["sku"]
     assert len(load_data("sample")) == 64
     with pytest.raises(InputError, match="1 of 1 images are missing"):
