@@ -105,12 +105,10 @@ class Session:
         self.identity: str = digest(self.weights, self.data_digest, seen_as, device_kind(self.device), run.batch_size)
         """Changes with anything that could change what the model makes of the data."""
         bytes_per_image = self.probe.bytes_per_image or 500 * self.probe.point.numel()
-        size = run.batch_size
-        self.batch = (
-            BatchSize(size, size)
-            if size
-            else BatchSize.fitted(self.device, bytes_per_image * DTYPES[self.precision].itemsize / 4)
+        fitted = BatchSize.fitted(
+            self.device, bytes_per_image * DTYPES[self.precision].itemsize / 4, self.probe.point.nbytes
         )
+        self.batch = BatchSize(run.batch_size, run.batch_size) if run.batch_size else fitted
         self.judge = self._runner(self.batch)
         self.gallery = Gallery(self.judge, self.pixels, self._memory())
         self.searches = Searches(model, self.judge, self.probe, self.precision, spec.paper, self.notes)

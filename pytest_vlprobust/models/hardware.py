@@ -16,6 +16,8 @@ T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 # Larger batches are no faster on a CPU, and their activations fall out of its caches.
 CPU_BATCH_BYTES = 640 << 20
+# A step makes a dozen copies of the pixels, and the system hands out larger blocks as fresh pages each time.
+CPU_PIXEL_BYTES = 16 << 20
 GPU_SHARE_FOR_A_BATCH = 0.3
 
 
@@ -86,11 +88,12 @@ class BatchSize:
     texts: int
 
     @classmethod
-    def fitted(cls, device: torch.device, bytes_per_image: float) -> Self:
-        """From the activations that one image's gradient needs."""
+    def fitted(cls, device: torch.device, bytes_per_image: float, pixel_bytes: int) -> Self:
+        """From the activations that one image's gradient needs, and the size of the image itself."""
         on_gpu = device.type == "cuda"
         budget = GPU_SHARE_FOR_A_BATCH * total_memory(device) if on_gpu else CPU_BATCH_BYTES
-        fit = min(max(int(budget / max(bytes_per_image, 1)), 1), 1024 if on_gpu else 256)
+        most = 1024 if on_gpu else min(CPU_PIXEL_BYTES // pixel_bytes, 256)
+        fit = max(min(int(budget / max(bytes_per_image, 1)), most), 1)
         images = 1 << fit.bit_length() - 1
         return cls(images, min(max(images * 16, 64), 2048) if on_gpu else max(images * 4, 64))
 

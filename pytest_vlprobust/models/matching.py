@@ -30,7 +30,9 @@ class _Bundle(NamedTuple):
 
 def match_image_by_image(runner: Runner, images: Iterable[Seen], texts_of_images: Sequence[Sequence[str]]) -> Tensor:
     """The logit of every pair, in order. One batch of images is held at a time, and each text is encoded once."""
-    stream, logits = iter(images), []
+    # One tensor, since small lasting ones between each batch's tokens would keep the heap from being reused.
+    logits = torch.empty(sum(map(len, texts_of_images)), dtype=torch.float32, device=runner.device)
+    stream, filled = iter(images), 0
     for group in _groups(texts_of_images):
         row_of = {text: row for row, text in enumerate(dict.fromkeys(text for texts in group for text in texts))}
         states, mask = runner.text_tokens(list(row_of))
@@ -38,7 +40,7 @@ def match_image_by_image(runner: Runner, images: Iterable[Seen], texts_of_images
         for some in batched(group, runner.batch.images):
             tokens = torch.cat([seen.tokens for seen in islice(stream, len(some))])
             rows = [np.fromiter(map(row_of.__getitem__, texts), np.int64) for texts in some]
-            found = tokens.new_empty(sum(map(len, rows)))
+            found, filled = logits[filled:], filled + sum(map(len, rows))
             for size, bundles in _bundles(rows, lengths).items():
                 for call in batched(sorted(bundles, key=lambda each: each.length), max(runner.batch.texts // size, 1)):
                     # A short bundle is filled up with repeats, which give the same logit again.
@@ -46,8 +48,7 @@ def match_image_by_image(runner: Runner, images: Iterable[Seen], texts_of_images
                     places = runner.tensor(np.concatenate([np.resize(bundle.places, size) for bundle in call]))
                     pairing = Pairing(states[texts, : call[-1].length], mask[texts, : call[-1].length], places)
                     found[places] = runner.match(tokens[runner.tensor([bundle.image for bundle in call])], pairing)
-            logits.append(found)
-    return torch.cat(logits)
+    return logits
 
 
 def _bundles(rows_of_images: Sequence[NDArray[np.int64]], lengths: NDArray[np.int64]) -> dict[int, list[_Bundle]]:

@@ -82,14 +82,16 @@ class Pixels:
         self._room = int(SHARE_OF_MEMORY_KEPT * total_memory(device)) // (3 * height * width)
         self._pool = ThreadPoolExecutor(max(torch.get_num_threads(), 2))
         self._jobs: dict[int, Future[Tensor]] = {}
+        self._needed: set[int] = set()
 
     def _decode(self, position: int) -> Tensor:
         return preprocess(self.model, open_image(self.data[position].image))
 
     def prefetch(self, positions: Sequence[int]) -> None:
-        """Start on what is needed next. What was started before, and never collected, is dropped."""
-        for position in self._jobs.keys() - {*positions}:
-            if position >= self._room:
+        """Start on what is needed next. It is kept until the next call, however often it is read."""
+        before, self._needed = self._needed, set(positions)
+        for position in before - self._needed:
+            if position >= self._room and position in self._jobs:
                 self._jobs.pop(position).cancel()
         self._start(positions)
 
@@ -103,7 +105,7 @@ class Pixels:
         self._start(positions)
         images = [self._jobs[position].result() for position in positions]
         for position in positions:
-            if position >= self._room:
+            if position >= self._room and position not in self._needed:
                 self._jobs.pop(position, None)
         batch = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
         return torch.stack(images, out=batch)

@@ -17,7 +17,7 @@ __all__ = ["pytest_addoption"]
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspec)
     registry.pytest_managers.append(pluginmanager)
-    # Named in `pytest_plugins`, these would have their assertions rewritten, which doubles the time to load them.
+    # Named in `pytest_plugins`, these would have their assertions rewritten, which is slow.
     for module in (collection, fixtures, reporting):
         pluginmanager.register(module)
 

@@ -76,12 +76,18 @@ class Gallery:
             ("images", start, step): partial(self._encode_block, start, following)
             for start, following in zip(starts, [*starts[1:], self.size], strict=False)
         }
+        # One table, since small lasting tensors between each batch's large ones would keep the heap from being reused.
+        table, first_row = None, {start: number * step for number, start in enumerate(starts)}
         with progress("encoding images", len(starts) * step, "image") as advance:
-            for (_, start, _), block in self.memory.divide(jobs):
-                for known, rows in zip((self.memory.embeddings, self.memory.tokens), block, strict=True):
-                    for position, row in enumerate(rows, start):
-                        known.setdefault(position, row)
+            for (_, start, _), (embeddings, tokens) in self.memory.divide(jobs):
+                table = embeddings.new_empty(len(starts) * step, embeddings.shape[1]) if table is None else table
+                table[first_row[start] :][: len(embeddings)] = embeddings
+                for position, row in enumerate(tokens, start):
+                    self.memory.tokens.setdefault(position, row)
                 advance(step)
+        for start, rows in zip(starts, () if table is None else table.split(step), strict=True):
+            for position, row in zip(range(start, self.size), rows, strict=False):
+                self.memory.embeddings.setdefault(position, row)
 
     def each(self, positions: Sequence[int]) -> Iterator[Seen]:
         """What the model saw in each image in turn. Tokens that there was no room to keep are computed again."""

@@ -56,9 +56,10 @@ class Operations(TorchDispatchMode):
         return sum(count / matrix_rate(dtype) for dtype, count in self.counts.items())
 
 
-def beside_floor(work):
-    """The time includes the counting, which takes about 20 microseconds for each call into torch."""
+def beside_floor(work, taken=None):
+    """Unless `taken` gives the time of the same work, it includes the counting, which slows each call into torch."""
     with Operations() as operations:
-        taken = seconds(work)
+        counting = seconds(work)
+    taken = taken or counting
     floor = operations.floor
     return {"seconds": round(taken, 2), "floor": round(floor, 2), "ratio": round(taken / floor, 2)}

@@ -2,7 +2,7 @@
 
 import json
 import os
-import resource
+import re
 import shutil
 import subprocess
 import sys
@@ -60,7 +60,9 @@ def measure(folder, kind, images, attacked):
     captions = 5 if kind == "Cheap" else 1
     data = [(f"{folder}/{n}.jpg", [str(captions * n + at) for at in range(captions)]) for n in range(images)]
     result = evaluate(globals()[kind](), data, attack="fgsm", target="uni", samples=attacked)
-    return {"crafting seconds": result.seconds, "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}
+    # getrusage would give the peak of the process that started this one, if that is higher.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return {"crafting seconds": result.seconds, "peak MB": int(peak) >> 10}
 
 
 def apart(*arguments):
@@ -78,7 +80,11 @@ def folder(tmp_path_factory):
 
 
 def test_ten_times_the_images(figures, folder):
-    figures(lambda: {count: apart(folder, "Cheap", count, count) for count in (500, 5000)})
+    def measure_thrice():
+        runs = [{count: apart(folder, "Cheap", count, count) for count in (500, 5000)} for _ in range(3)]
+        return {f"{name}, {count}": [run[count][name] for run in runs] for count in runs[0] for name in runs[0][count]}
+
+    figures(measure_thrice)
 
 
 def test_a_fused_model_on_a_gallery_whose_tokens_are_9_gb(figures, folder):

@@ -17,7 +17,8 @@ from pytest_vlprobust import RobustnessError, evaluate, load_data, load_model
 from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.engine.session import forget_galleries
 from pytest_vlprobust.models.albef.loading import random_albef
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language, synonyms
+from pytest_vlprobust.strategies.keeping import forget_subjects
 from tests.benchmarks import full_size
 from tests.benchmarks.floors import beside_floor, matrix_rate
 from tests.benchmarks.full_size import DEVICE, seconds
@@ -141,8 +142,17 @@ def test_examples_of_a_property(figures, siglip, kind):
     @given(st.just(PERTURBATIONS[kind]))
     def measure(perturbations):
         first, *rest = perturbations
-        check([first])
-        figures(lambda: beside_floor(lambda: check(rest)) | {"examples": len(rest)})
+
+        def start_anew():
+            for forget in (forget_subjects, synonyms._proposals.cache_clear, synonyms._faithful.cache_clear):
+                forget()
+            check([first])
+
+        # An example makes so many small calls that counting them would add much to its time.
+        start_anew()
+        taken = seconds(lambda: check(rest))
+        start_anew()
+        figures(lambda: beside_floor(lambda: check(rest), taken) | {"examples": len(rest)})
 
     measure()
 
