@@ -57,13 +57,15 @@ class Looking(Wide):
         with torch.enable_grad():
             copy = images.detach().requires_grad_()
             (slope,) = torch.autograd.grad(self.features(copy).square().sum(), copy)
-        return super().encode_image(images) * (1 + 0.1 * slope.flatten(1)[:, :24].detach().tanh())
+        return super().encode_image(images) * (1 + functional.normalize(slope.flatten(1)[:, :24].detach()))
 
 
 @pytest.mark.parametrize("build", [Wide, Looking])
 def test_the_margin_reported_is_the_models_own(build):
     model = build()
-    result = evaluate(model, toys.data(), attack="margin", direction="TR", precision="int8", **ON_CPU)
+    # With one step and one image at a time, the judge always reuses the search's last pass.
+    settings = {"attack": "margin", "steps": 1, "direction": "TR", "batch_size": 1}
+    result = evaluate(model, toys.data(), precision="int8", **settings | ON_CPU)
     assert result.provenance["precision"] == "int8"
     texts = functional.normalize(model.meanings[:12])
     for query in result.queries:

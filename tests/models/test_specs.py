@@ -106,12 +106,17 @@ def hub_that_answers(request, tmp_path, monkeypatch):
     hub._answers.cache_clear()
 
 
+def ours(paths):
+    """Leaves out the request for its own settings that the hub's client may make once in a process."""
+    return [path for path in paths if not path.startswith("/api/") or path.startswith("/api/models")]
+
+
 @pytest.mark.parametrize("hub_that_answers", [None, 503], indirect=True)
 @pytest.mark.parametrize("spec", ["siglip", "clip-cnn", "open_clip:hf-hub:timm/ViT-B-16-SigLIP"])
 def test_no_network_costs_one_request(hub_that_answers, spec, capfd):
     with pytest.raises(InputError, match="the hub cannot be reached"):
         load_model(spec)
-    assert hub_that_answers == ["/"]
+    assert ours(hub_that_answers) == ["/"]
     assert capfd.readouterr() == ("", "")
 
 
@@ -137,5 +142,5 @@ def test_a_cached_model_loads_with_no_network_and_no_noise(hub_that_answers, tmp
     model = load_model("hf:some/model")
 
     assert torch.equal(torch.get_rng_state(), generator)
-    assert (capfd.readouterr(), recwarn.list, hub_that_answers) == (("", ""), [], ["/"])
+    assert (capfd.readouterr(), recwarn.list, ours(hub_that_answers)) == (("", ""), [], ["/"])
     build.assert_same(build.embeddings(model), build.transformers_embeddings(*parts))
