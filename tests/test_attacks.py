@@ -150,16 +150,9 @@ def test_a_fused_model_is_attacked_at_depth(plain):
 
 
 def test_work_per_survivor_is_capped():
-    class Counting(toys.Linear):
-        images = 0
-
-        def encode_image(self, images):
-            self.images += len(images)
-            return super().encode_image(images)
-
     passes = {}
     for cap in (20, 200):
-        model = Counting(noise=0)
+        model = toys.Counting(noise=0)
         assert evaluate(model, toys.data(), eps="1/255", words=0, direction="TR", max_steps=cap, samples=2).asr == 0
         passes[cap] = model.images / 2
     assert passes[20] < 20 + 20

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_vlprobust import InputError, evaluate
+from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.models.integers import LEAST_WIDTH, has_integer_products
 from tests import toys
 
@@ -82,6 +83,31 @@ def test_a_model_whose_gradient_rounding_would_spoil_is_searched_in_float32():
     model.head.weight.data[:, ::LEAST_WIDTH] *= 1e4
     model.wide.bias.data[0] = 0
     assert evaluate(model, toys.data(), attack="pgd", precision="int8", **ON_CPU).provenance["precision"] == "fp32"
+
+
+@pytest.mark.parametrize(("outlier", "rounded"), [(1, True), (1e4, False)])
+def test_texts_are_rounded_only_where_that_keeps_their_embeddings(outlier, rounded):
+    class Reading(Wide):
+        def __init__(self):
+            super().__init__()
+            self.reader = nn.Linear(LEAST_WIDTH, LEAST_WIDTH, bias=False)
+            self.reader.weight.data = torch.eye(LEAST_WIDTH)
+
+        def encode_text(self, texts):
+            # One huge value in a row leaves no levels for the others.
+            tokens = functional.pad(functional.normalize(super().encode_text(texts)), (0, LEAST_WIDTH - 24))
+            tokens[:, -1] = outlier
+            return self.reader(tokens[:, None].repeat(1, 32, 1))[:, 0, :24]
+
+    class Comparing:
+        def run(self, problem):
+            searched, judged = (each.encode_texts(["item 3"]) for each in (problem.search, problem.task.judge))
+            errors.append(float((searched - judged).norm()))
+            return Inputs()
+
+    errors = []
+    evaluate(Reading(), toys.data(), attack=Comparing(), samples=1, precision="int8", device="cpu")
+    assert (0 < errors[0] < 0.1) if rounded else errors == [0]
 
 
 def test_a_nan_gradient_on_one_image_is_still_a_doubt():

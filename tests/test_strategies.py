@@ -276,14 +276,7 @@ def test_coattack_on_one_sample_is_the_gates_own(model, data):
 
 
 def test_an_example_of_a_real_attack_costs_only_its_own_passes():
-    class Counting(toys.Linear):
-        images = 0
-
-        def encode_image(self, images):
-            self.images += len(images)
-            return super().encode_image(images)
-
-    model, data = Counting(noise=0), toys.data()
+    model, data = toys.Counting(noise=0), toys.data()
     for seed in range(2):
         model.images = 0
         vlp.assert_stable(model, data, vlp.Attack("pgd", eps="1/255", steps=3, seed=seed), pick="toy5")

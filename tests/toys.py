@@ -54,6 +54,14 @@ class Linear(nn.Module):
         return self.meanings[[int(word) if word.isdigit() else -1 for word in last_words]]
 
 
+class Counting(Linear):
+    images = 0
+
+    def encode_image(self, images):
+        self.images += len(images)
+        return super().encode_image(images)
+
+
 def exact_radii(model, count):
     """For each photo, the least L-infinity change that lets another photo's text tie with its own."""
     texts = nn.functional.normalize(model.meanings[:count]).double()
