@@ -19,7 +19,7 @@ from pytest_vlprobust.attacks.margin_search import (
     witnesses,
 )
 from pytest_vlprobust.attacks.problem import Problem
-from pytest_vlprobust.attacks.radius_boundary import find_boundary
+from pytest_vlprobust.attacks.radius_boundary import judge_descent
 from pytest_vlprobust.attacks.radius_descent import challenge, shrink
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.families import Family
@@ -84,7 +84,7 @@ class Radius:
     def _descend(self, problem: Problem, aims: Sequence[Aim], start: Tensor | None, stage: str) -> None:
         assert self.max_steps
         found = shrink(problem, aims, self.steps, self.max_steps, start)
-        judged = find_boundary(problem, aims, found.directions, found.radii, stage)
+        judged = judge_descent(problem, aims, found, list(range(len(aims))), stage)
         for aim in found.unconverged:
             reason = f"a radius had not converged after max_steps={self.max_steps}, so it may be too large. Raise that"
             problem.doubts.setdefault(aim.row, reason)
@@ -109,8 +109,7 @@ class Radius:
             found = challenge(problem, aims, self.max_steps)
             ratios = [radius * CHECKED_AT / (aim.eps or inf) for aim, radius in zip(aims, found.radii, strict=True)]
             if won := [at for at, ratio in enumerate(ratios) if ratio < CHECKED_AT]:
-                winners, theirs = [aims[at] for at in won], [found.radii[at] for at in won]
-                find_boundary(problem, winners, found.directions[won], theirs, STAGE)
+                judge_descent(problem, aims, found, won, STAGE)
             for aim, ratio in zip(aims, ratios, strict=True):
                 if ratio > AGREEMENT:
                     misses[aim.queries] += 1

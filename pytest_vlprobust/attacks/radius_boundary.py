@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pytest_vlprobust.attacks.margin_search import Aim
 from pytest_vlprobust.attacks.problem import Problem
+from pytest_vlprobust.attacks.radius_descent import Descent
 from pytest_vlprobust.threats.base import per_row
 
 TOLERANCE = 0.02
@@ -44,13 +45,26 @@ class _Bracket:
         return None if guess >= self.high * (1 - TOLERANCE) else guess * (1 + TOLERANCE / 2)
 
 
+def judge_descent(problem: Problem, aims: Sequence[Aim], found: Descent, places: list[int], stage: str) -> list[float]:
+    """The judge's radii for the aims at these places."""
+    first = [found.radii[at] * (1 + TOLERANCE / 2) for at in places]
+    radii = find_boundary(problem, [aims[at] for at in places], found.directions[places], first, stage)
+    judged = dict(zip(places, radii, strict=True))
+    # A long descent ends in a valley so narrow that scaling its direction leads out of it.
+    if missed := [at for at in places if judged[at] > found.sure_radii[at] * (1 + TOLERANCE)]:
+        first = [found.sure_radii[at] for at in missed]
+        radii = find_boundary(problem, [aims[at] for at in missed], found.sure_directions[missed], first, stage)
+        judged |= {at: min(radius, judged[at]) for at, radius in zip(missed, radii, strict=True)}
+    return list(judged.values())
+
+
 def find_boundary(
     problem: Problem, aims: Sequence[Aim], directions: Tensor, radii: Sequence[float], stage: str
 ) -> list[float]:
-    """Scale each direction until the judge finds its query only just broken. Returns those radii, or infinity."""
+    """Scale each direction, from its radius, until its query is only just broken. Returns those radii, or infinity."""
     margins = [problem.objective.clean[aim.queries[0]].margin + problem.overshoot for aim in aims]
     brackets = [_Bracket(margin, margin) for margin in margins]
-    trials = {at: min(radius * (1 + TOLERANCE / 2), problem.eps) for at, radius in enumerate(radii)}
+    trials = {at: min(radius, problem.eps) for at, radius in enumerate(radii)}
     for _ in range(MOST_JUDGEMENTS):
         places, rows = list(trials), [aims[at].row for at in trials]
         images = (

@@ -23,6 +23,7 @@ BOLDER_ABOVE = 2.5 / LEVELS
 # A query has converged when its radius has fallen by less than this share in a window of steps.
 LEAST_GAIN = 0.015
 LEAST_WINDOW = 10
+MOST_WINDOW = 25
 STEPS_PER_WINDOW = 4
 # The clean margin spans this many logits at first, and one more with each step, so ever fewer rivals share the loss.
 FIRST_SHARPNESS = 10
@@ -37,14 +38,22 @@ WARM = 0.2
 MOST_GROWTH_WHILE_COLD = 8
 NEAR = 0.1
 ROUNDED_DOWN = 0.999
+# The radius is pulled in by this logarithm at each step, so a slow descent settles just short of the boundary.
+PULL = 0.01
+# After this many steps there it is pushed out until it crosses, so that a real witness is never far behind.
+MOST_STEPS_SHORT = 10
 
 
 @dataclass(frozen=True)
 class Descent:
-    """For each aim, the best direction, of distance 1, and the radius at which the search model would break on it."""
+    """For each aim, directions of distance 1, each with a radius."""
 
     directions: Tensor
     radii: list[float]
+    """At which the search model would break, if the margin were linear along the direction."""
+    sure_directions: Tensor
+    sure_radii: list[float]
+    """The least at which it did break, or infinity."""
     unconverged: list[Aim]
 
 
@@ -68,7 +77,8 @@ def challenge(problem: Problem, aims: Sequence[Aim], most: int) -> Descent:
 def _run(search: "_Shrinking", most: int) -> Descent:
     search.problem.ascend(search.walk, search.loss, search, most, watcher=search)
     unconverged = [search.aims[at] for at in search.unfinished]
-    return Descent(search.best_directions, search.best_radii.tolist(), unconverged)
+    best, sure = search.best_radii.tolist(), search.sure_radii.tolist()
+    return Descent(search.best_directions, best, search.sure_directions, sure, unconverged)
 
 
 class _Shrinking:
@@ -88,6 +98,7 @@ class _Shrinking:
         change = walk.image - walk.clean
         radius = problem.threat.distance(change)
         self.best_directions, self.best_radii = change / per_row(radius.clamp(min=TINY)), radius.clone()
+        self.sure_directions, self.sure_radii = self.best_directions.clone(), torch.full_like(radius, inf)
         walk.memory |= {
             "place": problem.objective.tensor(range(len(aims))),
             "clean_margin": problem.objective.tensor(margins, torch.float32),
@@ -96,6 +107,7 @@ class _Shrinking:
             "reach": torch.full_like(radius, MOST_CHANGE),
             "broken": torch.full_like(radius, bool(clock), dtype=torch.bool),
             "clock": torch.full_like(radius, clock),
+            "steps_short": torch.zeros_like(radius),
             # The least logarithm of the radius so far, before the first step and after each.
             "least": radius.new_full((len(aims), 1), inf),
         }
@@ -113,7 +125,7 @@ class _Shrinking:
     def watch(self, images: Tensor) -> tuple[Tensor, list[int]]:
         least = self.walk.memory["least"]
         # A query that has been slow so far gains in fits and starts, so the window grows with the descent.
-        window = max(LEAST_WINDOW, self.steps // STEPS_PER_WINDOW)
+        window = min(max(LEAST_WINDOW, self.steps // STEPS_PER_WINDOW), MOST_WINDOW)
         gain = least[:, max(self.steps - window, 0)] - least[:, -1]
         stops = (gain < self._least_gain(least[:, -1])) & (self.steps >= self.least)
         self.unfinished = (~stops).nonzero().flatten().tolist()
@@ -137,7 +149,9 @@ class _Shrinking:
         cold = (left > 1 - WARM) & ~at_ceiling & state["least"][:, -1].isinf()
         crossed, state["broken"] = state["broken"] != (left <= 0), left <= 0
         reach = state["reach"] = (state["reach"] * torch.where(crossed, 0.5, RECOVERY)).clamp(LEAST_CHANGE, MOST_CHANGE)
-        change = (left / slope.clamp(min=1.2) - 0.01).clamp(-reach, reach)
+        state["steps_short"] = (state["steps_short"] + 1) * ((left > 0) & (left < NEAR))
+        pull = torch.where(state["steps_short"] > MOST_STEPS_SHORT, -PULL, PULL)
+        change = (left / slope.clamp(min=1.2) - pull).clamp(-reach, reach)
         growth = (1.5 * WARM / (1 - left).clamp(min=TINY)).log().clamp(max=log(MOST_GROWTH_WHILE_COLD))
         linear = left.clamp(min=NEAR) / (gradient * walk.threat.steepest(gradient)).sum((1, 2, 3)).clamp(min=TINY)
         state["radius"] = (radius * growth.where(cold, change).exp()).where(radius > 0, linear).minimum(walk.eps)
@@ -153,6 +167,9 @@ class _Shrinking:
         self.best_directions[places] = state["direction"].where(per_row(better), self.best_directions[places])
         self.best_radii[places] = estimate.exp().where(better, self.best_radii[places])
         state["least"] = torch.cat([least, estimate.where(better, least[:, -1])[:, None]], 1)
+        surer = (left <= 0) & (state["radius"] < self.sure_radii[places])
+        self.sure_directions[places] = state["direction"].where(per_row(surer), self.sure_directions[places])
+        self.sure_radii[places] = state["radius"].where(surer, self.sure_radii[places])
 
     def _turn(self, state: dict[str, Tensor], gradient: Tensor) -> None:
         boldness = (state["radius"] / (BOLDER_ABOVE * self.problem.widest)).sqrt().clamp(1, 2)

@@ -49,7 +49,7 @@ class Peer:
                 found = attack(logits, clean, torch.zeros(len(aims), dtype=torch.long), *norm, **self.options)
             radii = problem.threat.distance(found - clean)
             directions = (found - clean) / radii.clamp(min=1e-30)[:, None, None, None]
-            find_boundary(problem, aims, directions, radii.where(radii > 0, problem.eps).tolist(), self.name)
+            find_boundary(problem, aims, directions, (1.01 * radii).where(radii > 0, problem.eps).tolist(), self.name)
 
 
 @dataclass(frozen=True)
