@@ -83,10 +83,9 @@ def perturbation_angles(
 
 
 def _angles(prepared: PreparedModel, result: Result, space: str) -> NDArray[np.float32]:
-    position_of = {sample.id: position for position, sample in enumerate(prepared.data)}
     parts = []
     for queries in batched([query for query in result.queries if query.kind != "TR"], prepared.batch.images):
-        images = prepared.pixels([position_of[query.sample] for query in queries])
+        images = prepared.pixels([prepared.data.position_of[query.sample] for query in queries])
         by_image, by_text = (_move(*ends) for ends in _embeddings(prepared, images, queries, space))
         parts.append(functional.cosine_similarity(by_image, by_text).clamp(-1, 1).acos())
     return torch.cat(parts).numpy(force=True)

@@ -130,6 +130,11 @@ class Dataset(Sequence[Sample]):
         return tuple(sorted({*self.class_names, *(sample.label for sample in self if sample.label is not None)}))
 
     @cached_property
+    def position_of(self) -> dict[str, int]:
+        """By sample id."""
+        return {sample.id: position for position, sample in enumerate(self)}
+
+    @cached_property
     def _known_digests(self) -> dict[object, str]:
         return {}
 

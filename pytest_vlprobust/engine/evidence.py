@@ -16,7 +16,7 @@ def clean_image(pixels: Pixels, position: int) -> NDArray[Any]:
 
 
 def evidence_for(pixels: Pixels, task: type[Task], judge: Runner, query: Query) -> Evidence:
-    position_of = {sample.id: position for position, sample in enumerate(pixels.data)}
+    position_of = pixels.data.position_of
     clean = clean_image(pixels, position_of[query.sample])
     if query.kind in task.kinds_answered_by_images and query.answer:
         return Evidence(clean, rival_image=clean_image(pixels, position_of[query.answer]))

@@ -20,7 +20,7 @@ def masking_where_searched(prepared: PreparedModel, queries: Sequence[Query]) ->
     for query in sorted(queries, key=lambda query: -query.radius):
         hardest.setdefault(query.sample, query)
     chosen = list(hardest.values())[: 2 * IMAGES_THAT_DECIDE - 1]
-    position_of = {prepared.data[position].id: position for position in prepared.positions}
+    position_of = prepared.data.position_of
     widest = prepared.spec.threat.widest(prepared.probe.point)
     scales = [max(round(min(query.radius, prepared.spec.eps) / widest * LEVELS), 1) for query in chosen]
     places = {

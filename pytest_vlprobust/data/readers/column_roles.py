@@ -14,6 +14,8 @@ from pytest_vlprobust.data.readers.rows import FoundImage, Row
 from pytest_vlprobust.errors import InputError, unknown
 
 ROLES = ("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split")
+# Where the content leaves a column in doubt, it is taken for what the task reads.
+ROLE_READ_BY = {"retrieval": "caption", "classification": "label"}
 ROWS_LOOKED_AT = 200
 ADVICE = "Say which column holds what with --vlp-columns (columns= in Python)"
 MOST_WORDS_IN_A_CLASS = 2
@@ -83,11 +85,14 @@ class Names:
 def name_columns(
     rows: Sequence[Row],
     given: Mapping[str, str],
-    task: str | None,
+    wanted: str | None,
     are_images: Callable[[Sequence[str]], bool],
     class_columns: Sequence[str] = (),
 ) -> Names:
-    """From a table's first rows. `are_images` says whether names with no extension are those of image files."""
+    """From a table's first rows, and the role that is `wanted` most.
+
+    `are_images` says whether names with no extension are those of image files.
+    """
     keys = list(dict.fromkeys(key for row in rows for key in row))
     cells = {key: [row[key] for row in rows if _is_filled(row.get(key))] for key in keys}
     renamed = _as_given(keys, given)
@@ -101,7 +106,7 @@ def name_columns(
     )
     if len(flags) > 1 and not given.keys() & {"caption", "label", "hypothesis"}:
         others = {key: values for key, values in unread.items() if key not in flags}
-        texts, labels = _texts_and_labels(others, "classification", class_columns)
+        texts, labels = _texts_and_labels(others, "label", class_columns)
         has_texts = bool(texts or set(known.texts) - set(flags))
         # A class may be called "label" or "text", but a label of 0 or 1 beside one other flag is a label.
         is_labelled = (
@@ -110,18 +115,18 @@ def name_columns(
             or known.phrases
             or (known.label and (known.label not in flags or len(flags) == 2))
         )
-        if not is_labelled and (not has_texts or task == "classification"):
+        if not is_labelled and (not has_texts or wanted == "label"):
             return _one_column_for_each_class(rows, flags, keys, renamed)
-    wants_text = not known.texts and (task == "retrieval" or not has_labels)
-    wants_label = not has_labels and (task == "classification" or not known.texts)
+    wants_text = not known.texts and (wanted == "caption" or not has_labels)
+    wants_label = not has_labels and (wanted == "label" or not known.texts)
     if wants_text or wants_label:
-        texts, labels = _texts_and_labels(unread, task, class_columns)
-        if wants_text and (task != "classification" or not labels):
+        texts, labels = _texts_and_labels(unread, wanted, class_columns)
+        if wants_text and (wanted != "label" or not labels):
             renamed |= _the_one(texts, "caption")
-        if wants_label and (task == "classification" or not texts):
+        if wants_label and (wanted == "label" or not texts):
             renamed |= _the_one(labels, "label")
     elif known.label and not known.texts and {*map(str, cells.get(known.label, [""]))} <= {*ENTAILMENT_LABELS, "-"}:
-        renamed |= _the_one(_texts_and_labels(unread, "retrieval", ())[0], "hypothesis")
+        renamed |= _the_one(_texts_and_labels(unread, "caption", ())[0], "hypothesis")
     return Names(renamed)
 
 
@@ -181,9 +186,9 @@ def _is_an_image(value: object) -> bool:
 
 
 def _texts_and_labels(
-    cells: Mapping[str, list[Any]], task: str | None, class_columns: Sequence[str]
+    cells: Mapping[str, list[Any]], wanted: str | None, class_columns: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """Captions are sentences, and classes are short names that recur. The task settles what lies between."""
+    """Captions are sentences, and classes are short names that recur. The wanted role settles what lies between."""
     texts, labels, unsure = [], [key for key in cells if key in class_columns], []
     cells = {key: values for key, values in cells.items() if not {*map(str, values)} <= SPLIT_NAMES}
     for key, values in cells.items():
@@ -201,9 +206,9 @@ def _texts_and_labels(
             labels.append(key)
         elif 2 * words > len(strings):
             unsure.append(key)
-    if unsure and not texts and not labels and task not in ("retrieval", "classification"):
+    if unsure and not texts and not labels and wanted not in ("caption", "label"):
         raise InputError(f"the column {unsure[0]!r} may hold captions or classes. {ADVICE}, as in label={unsure[0]}.")
-    return texts or unsure * (task == "retrieval"), labels or unsure * (task == "classification")
+    return texts or unsure * (wanted == "caption"), labels or unsure * (wanted == "label")
 
 
 def _the_one(keys: Sequence[str], role: str) -> dict[str, str | None]:

@@ -12,7 +12,7 @@ from pytest_vlprobust.data.images import has_image_suffix
 from pytest_vlprobust.data.label_checks import first_few
 from pytest_vlprobust.data.readers import side_files
 from pytest_vlprobust.data.readers.column_names import Columns, recognise
-from pytest_vlprobust.data.readers.column_roles import ADVICE, ROWS_LOOKED_AT, Names, name_columns
+from pytest_vlprobust.data.readers.column_roles import ADVICE, ROLE_READ_BY, ROWS_LOOKED_AT, Names, name_columns
 from pytest_vlprobust.data.readers.image_paths import is_file, locate, shared_folders
 from pytest_vlprobust.data.readers.rows import FoundImage, Labels, PlacedRow, Row, image_name, image_path
 from pytest_vlprobust.data.samples import DEFAULT_TEMPLATES, Dataset, Sample
@@ -38,7 +38,8 @@ class DatasetBuilder:
 
     def __init__(self, origin: Path | None, request: Request) -> None:
         self.origin = origin or Path(IN_MEMORY)
-        self.task, self.images, self.split, self._roles = request
+        task, self.images, self.split, self._roles = request
+        self.wanted_role = ROLE_READ_BY.get(str(task))
         self.folders = [origin if origin.is_dir() else origin.parent] if origin and origin.exists() else []
         """Those that were read, innermost first. Files that describe the data are in them or just above."""
         self.split_is_chosen = False
@@ -79,7 +80,7 @@ class DatasetBuilder:
         dicts = [row for row in rows if isinstance(row, dict)]
         if not dicts or not (self.reads_by_content or self._roles):
             return Names({})
-        names = name_columns(dicts, self._roles, self.task, self.are_images, class_columns)
+        names = name_columns(dicts, self._roles, self.wanted_role, self.are_images, class_columns)
         for key in names.classes:
             self.note("Took each column of 0 and 1 for a class", str(key))
         for key, role in names.renamed.items():
