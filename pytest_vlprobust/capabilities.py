@@ -1,4 +1,4 @@
-"""What a model can do. It needs no base class but `torch.nn.Module`: it has a capability if it has its members.
+"""What a model can do. It needs no base class: it has a capability if it has its members.
 
 Shapes: B images, T texts, N image tokens and L text tokens (each with the class token first), W the width of a token,
 D the width of the shared embedding. Pixels are float32 in [0, 1]: the model normalises them.
@@ -6,6 +6,7 @@ D the width of the shared embedding. Pixels are float32 in [0, 1]: the model nor
 The first line of each docstring completes "it cannot ...", in the error for a model that lacks it.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol, TypeGuard, TypeVar
 
@@ -27,6 +28,22 @@ class Embeds(Protocol):
 
     def encode_text(self, texts: list[str]) -> Tensor:
         """T texts to T x D."""
+
+
+class EmbedsImages(Protocol):
+    """embed images"""
+
+    def encode_image(self, pixels: Tensor) -> Tensor:
+        """B x 3 x H x W to B x D."""
+
+
+class Classifies(Protocol):
+    """score an image for each of its own classes"""
+
+    classes: Sequence[str]
+
+    def classify(self, pixels: Tensor) -> Tensor:
+        """B x 3 x H x W to B x C, in the order of `classes`. The highest score decides."""
 
 
 class Fuses(Protocol):
@@ -135,6 +152,11 @@ def can(model: object, capability: type[T]) -> TypeGuard[T]:
 def has_head(model: object, name: str) -> bool:
     """A model may list its `tasks`, where its methods promise more than its weights hold."""
     return name in getattr(model, "tasks", [name])
+
+
+def has_gradient(model: object) -> bool:
+    """A model that runs outside torch says so, and is never asked for one."""
+    return bool(getattr(model, "has_gradient", True))
 
 
 def why_not(model: object, needs: tuple[type, ...], head: str) -> str | None:

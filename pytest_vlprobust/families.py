@@ -8,12 +8,17 @@ class Family(StrEnum):
     PUBLISHED = "paper"
     ADAPTIVE = "adaptive"
     RADIUS = "radius"
+    SCORES_ONLY = "scores"
     CORRUPTION = "corruption"
 
     @property
     def has_budget(self) -> bool:
         """Whether eps and words hold it. A corruption has its own severity."""
         return self is not Family.CORRUPTION
+
+    @property
+    def follows_gradients(self) -> bool:
+        return self.has_budget and self is not Family.SCORES_ONLY
 
     @property
     def measures_radius(self) -> bool:
@@ -23,7 +28,7 @@ class Family(StrEnum):
     @property
     def stops_early(self) -> bool:
         """Whether it asks the judge as it goes, and leaves a query once that is broken."""
-        return self in (Family.ADAPTIVE, Family.RADIUS)
+        return self in (Family.ADAPTIVE, Family.RADIUS, Family.SCORES_ONLY)
 
     @property
     def is_fixed_recipe(self) -> bool:

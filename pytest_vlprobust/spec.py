@@ -1,6 +1,6 @@
 """What to evaluate: the marker's arguments, checked, with their task and threat looked up."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -33,6 +33,9 @@ class Spec:
     gallery: str = "clean"
     protocol: str | None = None
     source: Any = None
+    surrogate: Any = None
+    pipeline: Any = None
+    labels: tuple[str, ...] | None = None
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
@@ -44,6 +47,13 @@ class Spec:
         if given.get("protocol") == "paper":
             given.setdefault("quantize", False)
             given.setdefault("gallery", "attacked" if task.ranks else "clean")
+        if "labels" in given:
+            given["labels"] = _labels(given["labels"])
+        if "pipeline" in given and (family.measures_radius or given.get("quantize") is False):
+            raise InputError(
+                'an upload is an 8-bit file, so pipeline does not go with attack="radius", quantize=False or '
+                'protocol="paper". Use attack="auto" with a whole number of levels.'
+            )
         threat = _threat(given, family)
         return cls(task=task, threat=threat, options=options, **given)
 
@@ -57,6 +67,14 @@ class Spec:
             check_count("samples", self.samples, 1)
         if not self.task.ranks and (self.k, self.direction, self.gallery) != (1, "both", "clean"):
             raise InputError(f"k, direction and gallery are for retrieval, and this test's task is {self.task.name}.")
+        if self.source is not None and self.surrogate is not None:
+            raise InputError("source crafts without asking the model under test, and surrogate asks it. Give one.")
+        if self.pipeline is not None and not callable(self.pipeline):
+            raise InputError(f"pipeline={self.pipeline!r} must be a function from a PIL image to a PIL image.")
+        if self.pipeline is not None and self.task.has_boxes:
+            raise InputError(f"a pipeline may move objects out of their boxes, so {self.task.name} cannot take one.")
+        if self.labels is not None and not self.task.has_classes:
+            raise InputError(f"labels is for classification, and this test's task is {self.task.name}.")
         check_choice("direction", self.direction, ("both", *self.task.query_kinds))
 
     def build_attack(self) -> Attacker:
@@ -89,6 +107,9 @@ class Spec:
         """At which recall is reported."""
         return sorted({*RECALL_DEPTHS, self.k}) if self.task.ranks else [1]
 
+    def needs_gradient(self, traits: Traits) -> bool:
+        return traits.changes_image and traits.family.follows_gradients and self.eps > 0
+
     def budget(self, traits: Traits) -> dict[str, Any]:
         """The parts of the budget that an attack can use, as settings hold them."""
         pixels, words = (traits.family.has_budget and each for each in (traits.changes_image, traits.changes_text))
@@ -106,6 +127,13 @@ _ARGUMENTS = [name for name in names_of(Spec) if name not in ("threat", "options
     "quantize",
 ]
 _ALL_ARGUMENTS = [*_ARGUMENTS, *names_of(Limits)]
+
+
+def _labels(given: object) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str | int) else given
+    if not isinstance(names, Collection) or not len(names):
+        raise InputError(f'labels={given!r} must name one or more classes, as in labels=["harmful"].')
+    return tuple(sorted(set(map(str, names))))
 
 
 def _threat(given: dict[str, Any], family: Family) -> Threat:

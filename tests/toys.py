@@ -126,3 +126,18 @@ class Cells(nn.Module):
         clean = cell_levels(cell)
         attacked = clean + levels * self.board * torch.where(clean > GREY, -1, 1)
         return self.encode_image(attacked[None] / 255)[0, :CELLS].argmax() != cell
+
+
+class Exported:
+    """A toy as a runtime other than torch would serve it: arrays out, and no gradient."""
+
+    image_size = SIZE
+
+    def __init__(self, model, flaw=unchanged):
+        self._model, self._flaw = model, flaw
+
+    def encode_image(self, images):
+        return self._model.encode_image(torch.from_numpy(self._flaw(images.numpy())).float()).detach().numpy()
+
+    def encode_text(self, texts):
+        return self._model.encode_text(texts).numpy()

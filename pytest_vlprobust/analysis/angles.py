@@ -73,6 +73,8 @@ def perturbation_angles(
         )
     study = Study(model, data, arguments)
     study.require_both_modalities()
+    if study.spec.pipeline is not None:
+        raise InputError("angles are measured on the model's own pixels. Leave out pipeline.")
     spaces = [target] if target else list(SPACES) if study.spec.task.fuses(study.model) else ["uni"]
     results = {
         (space, attack): study.run(attack, target=space) for space in spaces for attack in ("vanilla", "coattack")

@@ -10,7 +10,7 @@ from pytest_vlprobust.engine import evaluate
 from pytest_vlprobust.engine.attack_checks import UNSWAPPABLE
 from pytest_vlprobust.errors import InconclusiveError, InputError
 from pytest_vlprobust.gate.result import Result
-from pytest_vlprobust.models import load_model
+from pytest_vlprobust.models import model_from
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.validation import take
@@ -34,7 +34,7 @@ class Study:
         self.run_settings = Run(**take(Run, of_spec))
         self.arguments, self.spec = arguments, Spec.parse(of_spec)
         self.data = load_data(data, task=self.spec.task.name)
-        self.model = load_model(model, self.spec.task.checkpoint) if isinstance(model, str) else model
+        self.model = model_from(model, self.spec.task.checkpoint)
 
     def require_both_modalities(self) -> None:
         if not self.spec.eps or not self.spec.words or not self.spec.task.text_noun:

@@ -10,6 +10,7 @@ from pytest_vlprobust.attacks.margin import Margin
 from pytest_vlprobust.attacks.published.coattack import BertAttack, CoAttack, Fgsm, FoolingVqa, Pgd, Vanilla
 from pytest_vlprobust.attacks.published.sga import Sga
 from pytest_vlprobust.attacks.radius import Radius
+from pytest_vlprobust.attacks.squares import Square
 
 
 def pytest_vlp_attacks() -> dict[str, Callable[..., Attacker]]:
@@ -17,6 +18,7 @@ def pytest_vlp_attacks() -> dict[str, Callable[..., Attacker]]:
         "auto": Auto,
         "margin": Margin,
         "radius": Radius,
+        "square": Square,
         "fgsm": Fgsm,
         "pgd": Pgd,
         "bert-attack": BertAttack,

@@ -78,7 +78,7 @@ class Problem:
 
     @property
     def overshoot(self) -> float:
-        return OVERSHOOT / self.objective.rule.temperature
+        return OVERSHOOT / self.objective.rule.temperature + self.objective.judges_noise
 
     @cached_property
     def widest(self) -> float:

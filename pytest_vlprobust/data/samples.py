@@ -60,7 +60,7 @@ class Sample:
     proposals: tuple[Box, ...] = ()
     """The boxes that grounding chooses from. With none, it uses a grid."""
     group: str | None = None
-    """For retrieval: samples of one group are right answers for each other."""
+    """For retrieval and image search: samples of one group are right answers for each other."""
 
     def __post_init__(self) -> None:
         try:

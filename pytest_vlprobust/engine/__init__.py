@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from torch import nn
-
 from pytest_vlprobust.data import load_data
 from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.gate.result import Result
-from pytest_vlprobust.models import load_model
+from pytest_vlprobust.models import model_from
 from pytest_vlprobust.settings import Limits, Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.validation import take
@@ -16,7 +14,7 @@ from pytest_vlprobust.validation import take
 __all__ = ["evaluate"]
 
 
-def evaluate(model: nn.Module | str, data: Any = "sample", **arguments: Any) -> Result:
+def evaluate(model: Any, data: Any = "sample", **arguments: Any) -> Result:
     """Attack a model and measure what breaks. No limit is applied: `Result.check` does that.
 
     The arguments are the marker's, and `seed`, `device`, `precision`, `batch_size`, `cache_dir` and `ray`.
@@ -26,6 +24,4 @@ def evaluate(model: nn.Module | str, data: Any = "sample", **arguments: Any) -> 
     run = Run(**take(Run, arguments))
     spec = Spec.parse(arguments)
     dataset = load_data(data, task=spec.task.name)
-    return Evaluation(
-        load_model(model, spec.task.checkpoint) if isinstance(model, str) else model, dataset, spec, run
-    ).result()
+    return Evaluation(model_from(model, spec.task.checkpoint), dataset, spec, run).result()

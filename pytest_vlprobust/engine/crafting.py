@@ -1,13 +1,14 @@
 """Running an attack on one chunk of cases. Local and Ray runs both go through here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pytest_vlprobust.attacks import Attacker, Inputs, Problem
 from pytest_vlprobust.attacks.base import traits_of
@@ -15,12 +16,15 @@ from pytest_vlprobust.attacks.problem import Candidate
 from pytest_vlprobust.attacks.task_problem import TaskProblem
 from pytest_vlprobust.capabilities import Compiles, can
 from pytest_vlprobust.engine.prepared_model import PreparedModel
+from pytest_vlprobust.engine.surrogate_checks import judges_noise
 from pytest_vlprobust.errors import InputError
-from pytest_vlprobust.runtime.devices import DTYPES, repeatable_kernels
+from pytest_vlprobust.families import Family
+from pytest_vlprobust.runtime.devices import DTYPES, BatchSize, repeatable_kernels
 from pytest_vlprobust.runtime.pixels import as_pixels, to_levels
 from pytest_vlprobust.runtime.runner import Runner, batched
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import Case, Outcome, QueryId
+from pytest_vlprobust.tasks.surrogate_objective import SurrogateObjective
 from pytest_vlprobust.tasks.task_objective import TaskObjective
 from pytest_vlprobust.units import LEVELS
 
@@ -49,26 +53,59 @@ class Chunk:
 
 
 class Crafter:
-    def __init__(self, prepared: PreparedModel, attack: Attacker, kinds: tuple[str, ...]) -> None:
-        """`prepared` is the model to craft on, which in a transfer attack is not the one under test."""
-        self.prepared, self.attack, self.traits = prepared, attack, traits_of(attack)
-        self.task: Task = prepared.task(kinds)
-        self.blind = prepared.spec.gallery == "attacked" or prepared.spec.source is not None
+    def __init__(
+        self, target: PreparedModel, helper: nn.Module | None, attack: Attacker, kinds: tuple[str, ...]
+    ) -> None:
+        """`helper` is the source or the surrogate of the model under test."""
+        self.target, self.attack, self.traits, self.kinds = target, attack, traits_of(attack), kinds
+        self.prepared = target if helper is None else target.helper(helper)
+        """The model to craft on."""
+        self.models = list(dict.fromkeys((target, self.prepared)))
+        self.blind = target.spec.gallery == "attacked" or target.spec.source is not None
+        self.has_surrogate = helper is not None and target.spec.source is None
+        self.judge_guides_the_search = self.has_surrogate or self.traits.family is Family.SCORES_ONLY
+        self.needs_gradient = target.spec.needs_gradient(self.traits)
         self.clean_outcomes: Mapping[QueryId, Outcome] = {}
+        """By the judge that the attack asks."""
 
-    @property
-    def needs_gradient(self) -> bool:
-        return self.traits.changes_image and self.traits.family.has_budget and self.prepared.spec.eps > 0
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in self.models:
+                stack.enter_context(each.active())
+            yield
+
+    @cached_property
+    def task(self) -> Task:
+        return self.prepared.task(self.kinds)
+
+    @cached_property
+    def task_under_test(self) -> Task:
+        return self.task if self.prepared is self.target else self.target.task(self.kinds)
+
+    @cached_property
+    def _judge(self) -> Runner:
+        """The one that the attack asks."""
+        asked = self.target if self.has_surrogate else self.prepared
+        if self.judge_guides_the_search and asked.device.type == "cpu" and not asked.probe.is_random:
+            asked.judge.last_seen = {}
+        return asked.judge
+
+    @cached_property
+    def _judges_noise(self) -> float:
+        # It would be added to a radius.
+        return 0.0 if self.traits.family.measures_radius else judges_noise(self.task_under_test, self.task)
 
     @cached_property
     def search(self) -> Runner:
         prepared = self.prepared
-        if not self.traits.family.has_budget:
+        if not (self.traits.family.follows_gradients and prepared.probe.takes_gradients):
             return prepared.judge
         if (
             self.traits.family.stops_early
             and prepared.device.type == "cpu"
             and DTYPES[prepared.precision] == torch.float32
+            and not self.has_surrogate
         ):
             return prepared.searches.judging
         swaps = self.traits.changes_text and prepared.spec.words and prepared.spec.task.text_noun
@@ -80,7 +117,7 @@ class Crafter:
 
     def chunks(self) -> list[Sequence[Case]]:
         prepared = self.prepared
-        size = prepared.batch.images
+        size = 1 if prepared.pixels.vary_in_size else prepared.batch.images
         if (
             self.traits.family.stops_early
             and prepared.device.type == "cpu"
@@ -91,13 +128,31 @@ class Crafter:
             size = max(size // 4, 1)
         return list(batched([case for sample in prepared.positions for case in self.task.cases(sample)], size))
 
+    def _clean_images(self, cases: Sequence[Case]) -> Tensor:
+        pixels, samples = self.prepared.pixels, [case.sample for case in cases]
+        if self.traits.family.has_budget:
+            return pixels.on_device(pixels.to_search(samples, self.prepared.spec.threat.bounds_each_value))
+        return pixels.on_device(pixels.to_change(samples))
+
     def _problem(self, cases: Sequence[Case], search: Runner) -> TaskProblem:
-        prepared, spec = self.prepared, self.prepared.spec
+        prepared, spec, images = self.prepared, self.prepared.spec, self._clean_images(cases)
         draws = RANDOM_DRAWS if self.needs_gradient and prepared.probe.is_random else 1
         float32_search = search if search.precision == "fp32" else prepared.searches.plain
+        runners = (prepared.pixels.in_front_of(each, cases[0].sample) for each in (search, float32_search, self._judge))
+        most_images = BatchSize.fitted(prepared.device, 0, images[0].nbytes).images
+        make: Callable[..., TaskObjective] = TaskObjective
+        if self.has_surrogate:
+            make = partial(SurrogateObjective, under_test=self.task_under_test, judges_noise=self._judges_noise)
         return TaskProblem(
-            TaskObjective(self.task, cases, self.clean_outcomes, search, float32_search, draws),
-            prepared.pixels([case.sample for case in cases]),
+            make(
+                self.task,
+                cases,
+                self.clean_outcomes,
+                *runners,
+                most_images if prepared.pixels.vary_in_size else None,
+                draws,
+            ),
+            images,
             spec.threat,
             words=spec.words,
             seed=prepared.run.seed,
@@ -138,14 +193,16 @@ class Crafter:
         self.prepared.seed_model(problem.cases)
         problem.search.forget()
         self.task.judge.forget()
+        self._judge.forget()
         with torch.set_grad_enabled(self.traits.family.is_users_own):
             inputs = self.attack.run(problem)
         if not isinstance(inputs, Inputs | None):
             raise InputError(f"an attack returns Inputs(images, texts), and this one gave a {type(inputs).__name__}.")
         rows, doubts = range(len(problem.cases)), {problem.cases[row]: why for row, why in problem.doubts.items()}
+        doubts |= {case: why for case in problem.cases if (why := self.prepared.pixels.doubt(case.sample))}
         if inputs is not None:
             # The attack had the clean images in its hands, so the budget is measured from a fresh copy.
-            problem.images = self.prepared.pixels([case.sample for case in problem.cases])
+            problem.images = self._clean_images(problem.cases)
             images, texts = problem.images if inputs.images is None else inputs.images, inputs.texts or problem.texts
             if self.traits.family.is_users_own and images.shape == problem.images.shape:
                 _check_scale(images.detach().to(problem.images), problem)

@@ -9,7 +9,6 @@ from typing import Any
 from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.engine.cache import Cache
 from pytest_vlprobust.engine.crafting import Chunk, Crafted, Crafter
-from pytest_vlprobust.engine.prepared_model import PreparedModel
 from pytest_vlprobust.engine.ray_cluster import crafting_on_ray
 from pytest_vlprobust.perturbations import language
 from pytest_vlprobust.progress import progress
@@ -19,15 +18,16 @@ from pytest_vlprobust.tasks.contest import Case
 
 
 class Dispatcher:
-    def __init__(self, crafter: Crafter, target: PreparedModel, data: Dataset, settings: dict[str, Any]) -> None:
-        self.crafter, self.target, self.data = crafter, target, data
+    def __init__(self, crafter: Crafter, data: Dataset, settings: dict[str, Any]) -> None:
+        self.crafter, self.data = crafter, data
         self.prepared = prepared = crafter.prepared
         self.seconds, self.reused = 0.0, 0
         self.doubts: dict[str, str] = {}
         """By sample id."""
         # Any other object may keep its options where we cannot see them.
         options_are_known = is_dataclass(crafter.attack) or isinstance(prepared.spec.attack, str)
-        cacheable = options_are_known and crafter.traits.revision is not None and not prepared.probe.is_random
+        is_random = prepared.probe.is_random or crafter.target.probe.is_random
+        cacheable = options_are_known and crafter.traits.revision is not None and not is_random
         self._cache = Cache(prepared.run.cache_dir) if prepared.run.cache_dir and cacheable else None
         search = prepared.batch.halving(lambda: crafter.search)
         # Which other samples are attacked does not affect a chunk, so a longer run reuses a shorter one.
@@ -47,7 +47,7 @@ class Dispatcher:
             craft: Callable[[Sequence[Case]], Chunk] = self.crafter.craft
             if prepared.run.ray:
                 missing = [cases for cases in chunks if not (self._cache and self._cache.get(self._key(cases)))]
-                craft = stack.enter_context(crafting_on_ray(self.crafter, self.target, self.data, missing))
+                craft = stack.enter_context(crafting_on_ray(self.crafter, self.data, missing))
             for cases, following in zip(chunks, [*chunks[1:], ()], strict=True):
                 prepared.pixels.prefetch([case.sample for case in (*cases, *following)])
                 chunk = self._through_cache(self._cache, cases, craft) if self._cache else craft(cases)

@@ -1,9 +1,5 @@
 """The pictures that explain a query. They are made on request, since few queries are ever shown."""
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from pytest_vlprobust.gate.measurement import Evidence, Query
 from pytest_vlprobust.runtime.isolation import Isolation
 from pytest_vlprobust.runtime.pixels import Pixels, as_pixels
@@ -11,15 +7,11 @@ from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.tasks.base import Task
 
 
-def clean_image(pixels: Pixels, position: int) -> NDArray[Any]:
-    return pixels.levels([position])[0].numpy()
-
-
 def evidence_for(pixels: Pixels, task: type[Task], judge: Runner, query: Query) -> Evidence:
     position_of = pixels.data.position_of
-    clean = clean_image(pixels, position_of[query.sample])
+    clean = pixels.original(position_of[query.sample])
     if query.kind in task.kinds_answered_by_images and query.answer:
-        return Evidence(clean, rival_image=clean_image(pixels, position_of[query.answer]))
+        return Evidence(clean, rival_image=pixels.original(position_of[query.answer]))
     if not task.has_boxes:
         return Evidence(clean)
     with Isolation(pixels.model, pixels.device).active():

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from pytest_vlprobust.engine.prepared_model import PreparedModel
 from pytest_vlprobust.gate.measurement import Query
-from pytest_vlprobust.runtime.pixels import as_pixels
 from pytest_vlprobust.units import LEVELS
 
 IMAGES_THAT_DECIDE = 2
@@ -25,7 +24,7 @@ def masking_where_searched(prepared: PreparedModel, queries: Sequence[Query]) ->
     scales = [max(round(min(query.radius, prepared.spec.eps) / widest * LEVELS), 1) for query in chosen]
     places = {
         "at the clean images": [prepared.pixels([position_of[query.sample]]) for query in chosen],
-        "at the attacked images": [as_pixels([query.witness.image], prepared.device) for query in chosen],
+        "at the attacked images": [prepared.pixels.served(query.witness.image) for query in chosen],
     }
     for where, images in places.items():
         pairs = zip(images, scales, strict=True)

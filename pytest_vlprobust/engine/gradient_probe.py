@@ -24,6 +24,8 @@ TOLERATED_ERROR = 0.5
 VALUES_MOVED = (256, 32)
 LEAST_EXPLAINED = 0.6
 ROUNDING = 1e-6
+BATCH_ERROR = 1e-4
+RANDOM = "the model's outputs are random, so each step of a search is only a guess"
 # In torch's words.
 NO_GRADIENT = "does not require grad"
 SIGNS_OF_A_CUT = (NO_GRADIENT, "not have been used in the graph", "numpy()")
@@ -32,8 +34,8 @@ SIGNS_OF_A_CUT = (NO_GRADIENT, "not have been used in the graph", "numpy()")
 class Probe:
     """Runs one real image, moved off the 8-bit grid, through each path from the pixels to a score."""
 
-    def __init__(self, runner: Runner, task: type[Task], image: Tensor) -> None:
-        self.runner, self.task = runner, task
+    def __init__(self, runner: Runner, task: type[Task], image: Tensor, *, takes_gradients: bool = True) -> None:
+        self.runner, self.task, self.takes_gradients = runner, task, takes_gradients
         self._generator = torch.Generator().manual_seed(0)
         self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + (self._random(image.shape) - 0.5) / LEVELS
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
@@ -50,7 +52,7 @@ class Probe:
         self._weights = [self._random(output.shape[1:]) - 0.5 for output in self.outputs]
         self.bytes_per_image = 0
         self._gradient_error = ""
-        self.gradients = self._gradients_and_their_size()
+        self.gradients = self._gradients_and_their_size() if takes_gradients else None
 
     def _first_run(self) -> list[Tensor]:
         try:
@@ -67,11 +69,19 @@ class Probe:
         return torch.rand(shape, generator=self._generator).to(self.runner.device)
 
     def read(self, runner: Runner, texts: Sequence[str] = TEXTS) -> Tensor:
-        return runner.encode_texts(texts) if runner.aligned else runner.text_tokens(texts)[0]
+        if runner.aligned:
+            return runner.encode_texts(texts)
+        return runner.text_tokens(texts)[0] if runner.fused else self.point.new_empty(len(texts), 0)
+
+    def depends_on_batch(self, in_pairs: Runner) -> bool:
+        """As when integer activations are scaled to the largest value in the batch. Our own runner's batch is 1."""
+        together = [*self._run(in_pairs, torch.cat([self.point, 1 - self.point])), self.read(in_pairs)]
+        pairs = zip(together, [*self.outputs, self._texts], strict=True)
+        return any((both[: len(alone)] - alone).norm() > BATCH_ERROR * alone.norm() for both, alone in pairs)
 
     def _run(self, runner: Runner, images: Tensor) -> list[Tensor]:
         seen = runner.see(images)
-        outputs = [seen.embedding] if Embeds in self.task.needs else []
+        outputs = [seen.embedding] if Embeds in self.task.needs or not runner.fused else []
         if runner.fused:
             head = partial(self.task.fused_scores, runner.model)
             texts = runner.pair([TEXTS[:1]] * len(images))
@@ -140,7 +150,7 @@ class Probe:
     def masking(self) -> str | None:
         """Why a gradient attack cannot be trusted on this model, if there is a reason."""
         if self.is_random:
-            return "the model's outputs are random, so each gradient is only a guess"
+            return RANDOM
         if self.gradients is None and not any(each in self._gradient_error for each in SIGNS_OF_A_CUT):
             return f"the gradient cannot be taken ({self._gradient_error})"
         if self.gradients is None:

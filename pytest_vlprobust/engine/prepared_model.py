@@ -14,19 +14,23 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
+from pytest_vlprobust.capabilities import has_gradient
 from pytest_vlprobust.data import Dataset, Sample
 from pytest_vlprobust.engine.gradient_probe import Probe
 from pytest_vlprobust.engine.input_checks import check_images
 from pytest_vlprobust.engine.search_models import SearchModels
-from pytest_vlprobust.errors import UnsupportedTaskError
+from pytest_vlprobust.errors import UnsupportedTaskError, unknown
 from pytest_vlprobust.files import EXCHANGE_VARIABLE
 from pytest_vlprobust.models.albef.text import caption_words
 from pytest_vlprobust.progress import progress
 from pytest_vlprobust.runtime.devices import DTYPES, BatchSize, choose_device, choose_precision, device_kind
 from pytest_vlprobust.runtime.fingerprints import digest, loaded_from, setup_digest, weights_digest
+from pytest_vlprobust.runtime.half_precision import Feeding, feeding_that_works, half_type
 from pytest_vlprobust.runtime.isolation import Isolation
 from pytest_vlprobust.runtime.pixels import Pixels, input_size, resize
 from pytest_vlprobust.runtime.runner import Runner, batched
+from pytest_vlprobust.runtime.twin.copying import frozen_copy
+from pytest_vlprobust.runtime.uploads import pixels_for
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks.base import Task
@@ -54,8 +58,18 @@ def arrange(data: Dataset, spec: Spec) -> tuple[Dataset, int]:
     chosen = spec.task.choose(data)
     if not chosen:
         raise UnsupportedTaskError(f"the data {data.name!r} has no labels for {spec.task.name}.")
+    if spec.labels:
+        chosen = _with_labels(data, chosen, spec.labels)
     distractors = sorted(set(range(len(data))) - set(chosen), key=lambda position: data[position].id)
     return replace(data, samples=[data[position] for position in chosen + distractors]), len(chosen[: spec.samples])
+
+
+def _with_labels(data: Dataset, positions: Sequence[int], labels: Sequence[str]) -> list[int]:
+    in_use = {str(data[position].label) for position in positions}
+    for label in labels:
+        if label not in in_use:
+            raise unknown(f"label among the images of {data.name!r}:", label, in_use)
+    return [position for position in positions if data[position].label in labels]
 
 
 def _as_in_paper(sample: Sample) -> Sample:
@@ -84,29 +98,46 @@ class PreparedModel:
     def __init__(
         self, model: nn.Module, data: Dataset, spec: Spec, run: Run, target: "PreparedModel | None" = None
     ) -> None:
-        """With a `target`, this model is the source of a transfer attack, and is shown the target's input."""
+        """With a `target`, this is its source or its surrogate, and runs in float32 on its data and its input."""
+        # Its modules may be the target's own, which must stay narrow.
+        model = frozen_copy(model) if target and half_type(model) else model
         self.model, self.spec, self.run = model, spec, run
         self.device = choose_device(run.device)
-        self._isolation = Isolation(model, self.device)
+        self._isolation = Isolation(model, self.device, widens=target is not None)
+        self.half = None if target else half_type(model)
         spec.task.check_model(model)
         self.task_type = spec.task.for_model(model)
-        self.data, count = arrange(data, spec)
+        self.data, count = (data, 0) if target else arrange(data, spec)
         self.positions: Sequence[int] = target.positions if target else range(count)
         """Of the samples to attack."""
         self.precision = "fp32" if spec.paper else choose_precision(run.precision, self.device)
-        self.pixels: Pixels = target.pixels if target else Pixels(model, self.data, self.device)
+        self.pixels: Pixels = target.pixels if target else pixels_for(model, self.data, self.device, spec.pipeline)
+        self._feeding = Feeding()
         self._prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels
         if target and input_size(model) != input_size(target.model):
             self._prepare = partial(resize, size=input_size(model), antialias=True)
         self.notes: list[str] = []
         self.masking_by_eps: dict[float, str | None] = {}
-        self.weights, self.data_digest = weights_digest(model), spec.task.fingerprint(data)
+        self._helpers: dict[nn.Module, PreparedModel] = {}
+        self.weights = weights_digest(model)
+        self.data_digest: str = target.data_digest if target else spec.task.fingerprint(data)
         with self.active():
             first_images = self.pixels.levels(range(min(IMAGES_FINGERPRINTED, len(self.data))))
             check_images(first_images, self.data)
-            one_at_a_time = BatchSize(1, 1)
+            one_at_a_time, image = BatchSize(1, 1), self.pixels([0])
+            if self.half:
+
+                def trial(feeding: Feeding) -> Probe:
+                    return Probe(self._runner(one_at_a_time, feeding), self.task_type, image, takes_gradients=False)
+
+                self._feeding = feeding_that_works(trial, self.half)
             runner = self._runner(one_at_a_time)
-            self.probe = one_at_a_time.halving(lambda: Probe(runner, self.task_type, self.pixels([0])))
+            is_searched = target is not None or (has_gradient(model) and not self.half and spec.surrogate is None)
+            self.probe = one_at_a_time.halving(
+                lambda: Probe(runner, self.task_type, image, takes_gradients=is_searched)
+            )
+            # Alone, an input gets one answer, which anyone can repeat.
+            goes_alone = not is_searched and self.probe.depends_on_batch(self._runner(BatchSize(2, 2)))
             seen_as = (
                 self.probe.behaviour,
                 digest(first_images),
@@ -117,6 +148,7 @@ class PreparedModel:
                 spec.task.name,
                 setup_digest(self.task_type),
                 spec.paper,
+                spec.pipeline and setup_digest(spec.pipeline),
             )
         self.identity: str = digest(self.weights, self.data_digest, seen_as, device_kind(self.device), run.batch_size)
         """Changes with anything that could change what the model makes of the data."""
@@ -124,7 +156,8 @@ class PreparedModel:
         fitted = BatchSize.fitted(
             self.device, bytes_per_image * DTYPES[self.precision].itemsize / 4, self.probe.point.nbytes
         )
-        self.batch = BatchSize(run.batch_size, run.batch_size) if run.batch_size else fitted
+        size = 1 if goes_alone else run.batch_size
+        self.batch = BatchSize(size, size) if size else fitted
         self.judge = self._runner(self.batch)
         self.gallery = Gallery(self.judge, self.pixels, self._memory())
         self.searches = SearchModels(model, self.judge, self.probe, self.precision, spec.paper, self.notes)
@@ -134,6 +167,12 @@ class PreparedModel:
         prepared = copy(self)
         prepared.spec, prepared.run, prepared.positions = spec, run, positions
         return prepared
+
+    def helper(self, model: nn.Module) -> "PreparedModel":
+        """A source or a surrogate for this model. The examples of a property share it."""
+        if model not in self._helpers:
+            self._helpers[model] = PreparedModel(model, self.data, self.spec, self.run, self)
+        return self._helpers[model].narrowed(self.spec, self.run, self.positions)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -160,16 +199,24 @@ class PreparedModel:
             _memories.popitem(last=False)
         return memory
 
-    def _runner(self, batch: BatchSize) -> Runner:
+    def _runner(self, batch: BatchSize, feeding: Feeding | None = None) -> Runner:
+        fed = feeding or self._feeding
         return Runner(
-            self.model, self.spec.task.name, self.spec.task.fuses(self.model), self.device, batch, prepare=self._prepare
+            self.model,
+            self.spec.task.name,
+            self.task_type.needs,
+            self.device,
+            batch,
+            around=fed.around,
+            prepare=lambda pixels: self._prepare(pixels).to(fed.pixel_type),
         )
 
     def task(self, kinds: tuple[str, ...]) -> Task:
         return self.task_type(self.data, self.gallery, self.spec.k, kinds)
 
-    def clean_outcomes(self, task: Task) -> dict[QueryId, Outcome]:
-        """How the samples to attack fare in the task's gallery."""
+    def clean_outcomes(self, task: Task, positions: Sequence[int] | None = None) -> dict[QueryId, Outcome]:
+        """How some samples, by default those to attack, fare in the task's gallery."""
+        positions = self.positions if positions is None else positions
 
         def judge(samples: Sequence[int]) -> list[tuple[Any, ...]]:
             return [
@@ -180,13 +227,13 @@ class PreparedModel:
             ]
 
         # First, so that workers divide this between them, and none waits while another does it all.
-        self.batch.halving(partial(task.encode_gallery, self.positions))
+        self.batch.halving(partial(task.encode_gallery, positions))
         jobs = {
             ("outcomes", task.k, tuple(task.kinds), tuple(block)): partial(self.batch.halving, partial(judge, block))
-            for block in batched(self.positions, task.judged_at_once)
+            for block in batched(positions, task.judged_at_once)
         }
         memory, found = task.gallery.memory if task.slow_to_judge else SharedWork(), {}
-        with progress("scoring", len(self.positions), "image") as advance:
+        with progress("scoring", len(positions), "image") as advance:
             for key, rows in memory.each_once(jobs):
                 found[key] = rows
                 advance(len(key[-1]))

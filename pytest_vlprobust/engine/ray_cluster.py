@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from io import BytesIO
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,18 +30,41 @@ SECONDS_TO_RELEASE = 5.0
 
 
 @dataclass
+class _Gallery:
+    batch: tuple[int, int]
+    image_embeddings: dict[int, Tensor]
+    text_embeddings: dict[Any, Tensor]
+
+    @classmethod
+    def of(cls, prepared: PreparedModel) -> Self:
+        memory = prepared.gallery.memory
+        return cls(
+            (prepared.batch.images, prepared.batch.texts),
+            # A fused model needs each image's tokens too, which are too large to send.
+            {}
+            if prepared.judge.fused
+            else {position: row.cpu().clone() for position, row in memory.embeddings.items()},
+            {texts: table.cpu() for texts, table in memory.tables.items() if isinstance(table, Tensor)},
+        )
+
+    def give_to(self, prepared: PreparedModel) -> None:
+        prepared.batch.images, prepared.batch.texts = self.batch
+        memory = prepared.gallery.memory
+        memory.embeddings |= {position: row.to(prepared.device) for position, row in self.image_embeddings.items()}
+        memory.tables |= {texts: table.to(prepared.device) for texts, table in self.text_embeddings.items()}
+
+
+@dataclass
 class _Job:
     model: nn.Module
-    source: nn.Module | None
+    helper: nn.Module | None
     data: Dataset
     spec: Spec
     run: Run
     attack: Attacker
     kinds: tuple[str, ...]
-    batch: tuple[int, int]
     clean_outcomes: Mapping[QueryId, Outcome]
-    image_embeddings: dict[int, Tensor]
-    text_embeddings: dict[Any, Tensor]
+    galleries: list[_Gallery]
 
 
 class _Worker:
@@ -63,21 +86,16 @@ class _Worker:
 
     def _start(self) -> Crafter:
         job = self._unpack()
-        prepared = PreparedModel(job.model, job.data, job.spec, job.run)
-        if job.source is not None:
-            prepared = PreparedModel(job.source, job.data, job.spec, job.run, prepared)
-        prepared.batch.images, prepared.batch.texts = job.batch
-        memory = prepared.gallery.memory
-        memory.embeddings |= {position: row.to(prepared.device) for position, row in job.image_embeddings.items()}
-        memory.tables |= {texts: table.to(prepared.device) for texts, table in job.text_embeddings.items()}
-        crafter = Crafter(prepared, job.attack, job.kinds)
+        crafter = Crafter(PreparedModel(job.model, job.data, job.spec, job.run), job.helper, job.attack, job.kinds)
+        for gallery, prepared in zip(job.galleries, crafter.models, strict=True):
+            gallery.give_to(prepared)
         crafter.clean_outcomes = job.clean_outcomes
         return crafter
 
     def craft(self, cases: Sequence[Case]) -> Chunk | Exception:
         try:
             crafter = self.crafter = self.crafter or self._start()  # type: ignore[assignment]
-            with crafter.prepared.active():
+            with crafter.active():
                 return crafter.craft(cases)
         except (InputError, AssertionError) as error:
             return error  # Raised, it would come back wrapped in Ray's traceback.
@@ -85,7 +103,7 @@ class _Worker:
 
 @contextmanager
 def crafting_on_ray(
-    crafter: Crafter, target: PreparedModel, data: Dataset, chunks: Sequence[Sequence[Case]]
+    crafter: Crafter, data: Dataset, chunks: Sequence[Sequence[Case]]
 ) -> Iterator[Callable[[Sequence[Case]], Chunk]]:
     """Start on `chunks`, and yield a function that waits for one. They must be asked for in order."""
     if not chunks:
@@ -95,7 +113,7 @@ def crafting_on_ray(
     with ExitStack() as stack:
         ray = _connect(str(prepared.run.ray), stack)
         packed = BytesIO()
-        torch.save(_job(crafter, target, data), packed, pickle_module=ray.cloudpickle)
+        torch.save(_job(crafter, data), packed, pickle_module=ray.cloudpickle)
         job = ray.put(packed.getvalue())  # Held to the end, since an actor that restarts reads it again.
         actors = _start_actors(ray, job, prepared.run.device, len(chunks), stack)
         results = zip(
@@ -112,21 +130,18 @@ def crafting_on_ray(
         yield craft
 
 
-def _job(crafter: Crafter, target: PreparedModel, data: Dataset) -> _Job:
-    prepared, memory = crafter.prepared, crafter.prepared.gallery.memory
+def _job(crafter: Crafter, data: Dataset) -> _Job:
+    target, *helpers = crafter.models
     return _Job(
         target.model,
-        None if prepared is target else prepared.model,
+        helpers[0].model if helpers else None,
         data,
-        prepared.spec,
-        replace(prepared.run, ray=None, cache_dir=None),
+        target.spec,
+        replace(target.run, ray=None, cache_dir=None),
         crafter.attack,
-        tuple(crafter.task.kinds),
-        (prepared.batch.images, prepared.batch.texts),
+        crafter.kinds,
         crafter.clean_outcomes,
-        # A fused model needs each image's tokens too, which are too large to send.
-        {} if prepared.judge.fused else {position: row.cpu().clone() for position, row in memory.embeddings.items()},
-        {texts: table.cpu() for texts, table in memory.tables.items() if isinstance(table, Tensor)},
+        list(map(_Gallery.of, crafter.models)),
     )
 
 

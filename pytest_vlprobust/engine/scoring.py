@@ -1,21 +1,25 @@
-"""From crafted inputs to the outcome of each query, by the model under test in float32."""
+"""From crafted inputs to the outcome of each query, by the model under test."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
 
 from pytest_vlprobust.engine.crafting import Crafted
-from pytest_vlprobust.engine.evidence import clean_image
 from pytest_vlprobust.engine.prepared_model import PreparedModel
 from pytest_vlprobust.engine.witness_file import WitnessFile
 from pytest_vlprobust.errors import InconclusiveError, no_verdict
 from pytest_vlprobust.gate.measurement import Query, Witness
 from pytest_vlprobust.progress import progress
-from pytest_vlprobust.runtime.pixels import as_pixels
+from pytest_vlprobust.runtime.pixels import Pixels
 from pytest_vlprobust.runtime.runner import Seen, batched
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import NOBODY, Case, Outcome, QueryId
+from pytest_vlprobust.tasks.gallery import LoadImage
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,10 @@ class ScoredInput:
     distance: float
     stage: str
     queries: tuple[QueryId, ...]
+
+
+def _witness_image(pixels: Pixels, position: int, load: LoadImage) -> NDArray[Any]:
+    return pixels.as_witness(position, load())
 
 
 class Scoreboard:
@@ -38,7 +46,8 @@ class Scoreboard:
         self._outcomes: dict[QueryId, Outcome] = {}
 
     def add(self, crafted: Crafted) -> None:
-        witness = Witness(crafted.case.texts, self._witnesses.add(crafted.image))
+        load = partial(_witness_image, self.prepared.pixels, crafted.case.sample, self._witnesses.add(crafted.image))
+        witness = Witness(crafted.case.texts, load)
         entry = ScoredInput(crafted.case, witness, crafted.distance, crafted.stage, crafted.queries)
         self._entries |= dict.fromkeys(crafted.queries, entry)
         if crafted.outcomes is None:
@@ -63,8 +72,8 @@ class Scoreboard:
         """The outcomes of each entry's queries, among clean distractors. An image that is unchanged costs no pass."""
 
         def see(some: Sequence[ScoredInput]) -> Iterator[Seen]:
-            changed = [entry.witness.image for entry in some if entry.distance]
-            fresh, rows = self.task.judge.see(as_pixels(changed, self.prepared.device)) if changed else None, count()
+            changed = [self.prepared.pixels.served(entry.witness.image) for entry in some if entry.distance]
+            fresh, rows = self.task.judge.see(torch.cat(changed)) if changed else None, count()
             for entry in some:
                 yield fresh[[next(rows)]] if fresh and entry.distance else self.task.gallery.seen([entry.case.sample])
 
@@ -89,11 +98,19 @@ class Scoreboard:
 
     def unchanged(self, sample: int) -> ScoredInput:
         texts = self.task.texts(self.prepared.data[sample])
-        witness = Witness(texts, partial(clean_image, self.prepared.pixels, sample))
+        witness = Witness(texts, partial(self.prepared.pixels.original, sample))
         return ScoredInput(Case(sample, texts, tuple(range(len(texts)))), witness, 0.0, "none", ())
 
+    def unattacked(self) -> list[Query]:
+        """With `labels`, the rest of the data, on which only clean accuracy is held."""
+        if not self.prepared.spec.labels:
+            return []
+        others = sorted(set(self.task.with_queries(self.prepared.data)) - set(self.prepared.positions))
+        outcomes = self.prepared.clean_outcomes(self.task, others)
+        return [self.query(query, self.unchanged(query.sample), outcome) for query, outcome in outcomes.items()]
+
     def query(self, query: QueryId, entry: ScoredInput | None, outcome: Outcome) -> Query:
-        clean, whole = self.clean[query], self.task.texts(self.prepared.data[query.sample])
+        clean, whole = self.clean.get(query, outcome), self.task.texts(self.prepared.data[query.sample])
         if entry is None:
             if clean.margin > 0 and query.kind in self.prepared.spec.gated_kinds:
                 raise InconclusiveError(no_verdict("the attack gave no inputs for a query that is right when clean"))

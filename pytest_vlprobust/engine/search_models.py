@@ -29,7 +29,7 @@ class SearchModels:
 
     def _runner(self, model: Any, **options: Any) -> Runner:
         options.setdefault("prepare", self.judge.prepare)
-        return Runner(model, self.judge.task, self.judge.fused, self.judge.device, self.judge.batch, **options)
+        return Runner(model, self.judge.task, self.judge.needs, self.judge.device, self.judge.batch, **options)
 
     @cached_property
     def plain(self) -> Runner:

@@ -23,6 +23,8 @@ from pytest_vlprobust.units import Unit
 
 FORMAT = 1
 ACCURACY, RADIUS = "robust accuracy", "radius"
+UNATTACKED = "clean accuracy of the other images"
+"""A metric of a gate with `labels`. Its queries are wrong, or else count as robust."""
 # Each outcome reads as a radius. Where none is sought, all that counts of "broken" is that it is finite.
 _RADIUS_OF_WORD = {"wrong": 0.0, "broken": 1.0, "robust": inf}
 
@@ -49,6 +51,10 @@ class Entry:
                 if query.kind == kind:
                     words[query.sample].append(_word(query, measure, result.spec.unit))
             outcomes[metric] = {sample: " ".join(each) for sample, each in words.items()}
+        if result.unattacked:
+            outcomes[UNATTACKED] = {
+                query.sample: _word(query, measure, result.spec.unit) for query in result.unattacked
+            }
         provenance = result.provenance
         return cls(model, provenance["weights"], provenance["data_name"], measure, result.settings, outcomes)
 

@@ -48,12 +48,18 @@ def explain(headline: str, result: Measurement) -> str:
 
 def describe_attack(result: Measurement) -> str:
     options = result.settings["options"]
-    parts = [f"{name}={options[name]}" for name in ("severity", "target", "pooling") if options.get(name)]
+    parts = [f"{name}={options[name]}" for name in ("severity", "target", "pooling", "queries") if options.get(name)]
     if result.settings["eps"]:
         unit, eps = result.spec.unit, result.spec.eps
         parts.append(f"eps={unit.show(eps)}" + f" ({eps:.4f})" * unit.in_levels)
     if result.settings["words"]:
         parts.append(f"words={result.spec.words}")
+    if labels := result.settings.get("labels"):
+        parts.append(f"labels={', '.join(map(quoted, labels))}")
+    if pipeline := result.settings.get("pipeline"):
+        parts.append(f"pipeline={quoted(pipeline)}")
+    if surrogate := result.provenance.get("surrogate"):
+        parts.append(f"gradients from {quoted(surrogate)}")
     return f"{result.attack} with {', '.join(parts)}" if parts else result.attack
 
 

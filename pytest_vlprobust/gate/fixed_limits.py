@@ -5,11 +5,12 @@ from __future__ import annotations
 from math import inf
 
 from pytest_vlprobust.errors import InconclusiveError, InputError, RobustnessError
-from pytest_vlprobust.gate.failure_text import explain, percent
+from pytest_vlprobust.gate.failure_text import explain, percent, quoted
 from pytest_vlprobust.gate.measurement import Measurement
 
 LEAST_CLEAN = 0.2
 LEAST_CLEAN_ABOVE_COMMONEST = 0.1
+MOST_ASKED_OF_LABELS = 0.5
 
 
 def least_clean(commonest_answer: float, k: int) -> float:
@@ -22,15 +23,25 @@ def check_judgeable(result: Measurement, min_clean: float | None) -> None:
     for name, kind in result.gated.items():
         metric = result.metrics[name]
         floor = least_clean(result.commonest_answer[kind], result.spec.k) if min_clean is None else min_clean
-        if metric.clean < floor - 1e-12 or not metric.right_clean:
-            how = f"under min_clean={floor:.3g}" if metric.right_clean else "with no query right"
-            raise InconclusiveError(
-                f"clean {name} is {percent(metric.clean)} ({metric.right_clean} of {metric.queries}), {how}: "
-                "the model is too poor to judge.\nCheck that the checkpoint, its preprocessing and the data fit. "
-                + result.example_text
-            )
+        right = metric.right_clean + sum(query.right_clean for query in result.unattacked)
+        _check_clean(result, name, right, metric.queries + len(result.unattacked), floor)
+        if labels := result.settings.get("labels"):
+            # A rare class could be missed every time, and hardly lower the accuracy over all.
+            of_labels = f"{name} on {' and '.join(map(quoted, labels))}"
+            _check_clean(result, of_labels, metric.right_clean, metric.queries, min(floor, MOST_ASKED_OF_LABELS))
         if all(query.clean_margin == inf for query in result.queries if query.kind == kind):
             raise InputError(f"no result could fail {name}: there are too few wrong answers. Add data, or lower k.")
+
+
+def _check_clean(result: Measurement, name: str, right: int, queries: int, floor: float) -> None:
+    __tracebackhide__ = True
+    if right / queries < floor - 1e-12 or not right:
+        how = f"under min_clean={floor:.3g}" if right else "with no query right"
+        raise InconclusiveError(
+            f"clean {name} is {percent(right / queries)} ({right} of {queries}), {how}: "
+            "the model is too poor to judge.\nCheck that the checkpoint, its preprocessing and the data fit. "
+            + result.example_text
+        )
 
 
 def check_radius(result: Measurement, least: float) -> None:

@@ -37,7 +37,7 @@ class Witness:
 class Query:
     sample: str
     kind: str
-    """One of "TR", "IR" and "accuracy"."""
+    """One of "TR", "IR", "II" and "accuracy"."""
     index: int
     """Which of the sample's texts is the query. 0 when the image is."""
     right_clean: bool
@@ -82,6 +82,7 @@ class Metric:
     right_clean: int
     broken: int
     clean: float
+    """With `labels`, this alone counts the images that were not attacked too."""
     adversarial: float
     drop: float
     """Clean less adversarial accuracy, which the Co-Attack paper calls the success rate."""
@@ -123,6 +124,10 @@ class Measurement:
     """The spec of the model that was judged, or else the name of its class."""
     example_text: str = ""
     """A sentence that shows one text as the model read it."""
+    unattacked: Sequence[Query] = ()
+    """With `labels`, the queries of the other images, as they are when clean."""
+    tie: float = 0.0
+    """Scores closer than this count as equal."""
 
     def __repr__(self) -> str:
         return f"<Result of {self.attack} on {self.spec.task.name}: ASR {self.asr:.1%}, {len(self.queries)} queries>"
@@ -146,7 +151,9 @@ class Measurement:
         broken, right = sum(hits for hits, _ in clusters), sum(size for _, size in clusters)
         clean, adversarial = right / len(queries), sum(query.rank < depth for query in queries) / len(queries)
         asr, interval = broken / right if right else nan, rate_interval(clusters, confidence)
-        return Metric(len(queries), right, broken, clean, adversarial, clean - adversarial, asr, interval)
+        others = [query.right_clean for query in self.unattacked]
+        over_all = (right + sum(others)) / (len(queries) + len(others))
+        return Metric(len(queries), right, broken, over_all, adversarial, clean - adversarial, asr, interval)
 
     @property
     def gated(self) -> dict[str, str]:

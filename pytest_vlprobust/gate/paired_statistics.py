@@ -55,6 +55,10 @@ class PairedTest(ABC):
     def as_loss(self, fall_in_score: float) -> float: ...
 
     @abstractmethod
+    def amount(self, loss: float) -> str:
+        """In words."""
+
+    @abstractmethod
     def detectable(self, after: Radii) -> float:
         """The smallest loss that this many images can tell from chance."""
 
@@ -108,6 +112,9 @@ class RobustAccuracy(PairedTest):
     def as_loss(self, fall_in_score: float) -> float:
         return fall_in_score
 
+    def amount(self, loss: float) -> str:
+        return f"{100 * loss:.1f} points"
+
     def detectable(self, after: Radii) -> float:
         """At best: one query lost on each of the fewest images, and none gained."""
         return self.fewest_images / self.queries
@@ -135,6 +142,9 @@ class GeometricRadius(PairedTest):
 
     def as_loss(self, fall_in_score: float) -> float:
         return -expm1(-fall_in_score)
+
+    def amount(self, loss: float) -> str:
+        return f"{loss:.1%}"
 
     def detectable(self, after: Radii) -> float:
         """The loss that is caught half the time, given how much the images differ in theirs."""

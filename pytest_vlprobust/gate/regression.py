@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from pytest_vlprobust.errors import InconclusiveError, InputError, RobustnessError
-from pytest_vlprobust.gate.baseline_file import RADIUS, Baseline, Entry
+from pytest_vlprobust.gate.baseline_file import ACCURACY, RADIUS, UNATTACKED, Baseline, Entry
 from pytest_vlprobust.gate.failure_text import quoted
 from pytest_vlprobust.gate.measurement import Measurement
 from pytest_vlprobust.gate.paired_statistics import GeometricRadius, PairedTest, Radii, RobustAccuracy
@@ -46,7 +46,10 @@ class Comparison:
         __tracebackhide__ = True
         if not self.regressed and self.samples_to_settle is None:
             return
-        texts = {(query.sample, query.kind, query.index): query.clean_texts for query in result.queries}
+        texts = {
+            (query.sample, query.kind, query.index): query.clean_texts
+            for query in (*result.queries, *result.unattacked)
+        }
         what = "break at a smaller eps" if self.measure == RADIUS else "newly break"
         doubts = [f"the true loss may be larger: {doubt}" for doubt in result.doubts]
         lines = [*self.lines, *doubts, "", f"{len(self.newly_broken)} queries {what}:"]
@@ -68,8 +71,8 @@ class Reference:
 
     def __init__(self, entry: Entry, entries: int, max_regression: float | None = None) -> None:
         self.entry, self.entries, self.alpha = entry, entries, FALSE_ALARMS / entries / len(entry.outcomes)
-        self.tests = {metric: self._test(entry.radii(metric)) for metric in entry.outcomes}
-        default = next(iter(self.tests.values())).default_max_regression
+        self.tests = {metric: self._test(metric) for metric in entry.outcomes}
+        default = self._attacked[0].default_max_regression
         self.max_regression = default if max_regression is None else max_regression
         self._limit_was_given = max_regression is not None
 
@@ -81,20 +84,26 @@ class Reference:
             raise InputError(flaw)
         return reference
 
-    def _test(self, before: Radii) -> PairedTest:
-        if self.entry.measure == RADIUS:
+    def _test(self, metric: str) -> PairedTest:
+        before = self.entry.radii(metric)
+        if self.entry.measure == RADIUS and metric != UNATTACKED:
             return GeometricRadius(before, self.alpha, self.entry.unit.parse("eps", self.entry.settings["eps"]))
         return RobustAccuracy(before, self.alpha)
 
-    def _amount(self, loss: float) -> str:
-        return f"{loss:.1%}" if self.entry.measure == RADIUS else f"{100 * loss:.1f} points"
+    @property
+    def _attacked(self) -> list[PairedTest]:
+        return [test for metric, test in self.tests.items() if metric != UNATTACKED]
 
-    def _level(self, level: float) -> str:
-        return self.entry.unit.show(level) if self.entry.measure == RADIUS else f"{level:.1%}"
+    def _limit(self, test: PairedTest) -> float:
+        """A share of a radius says nothing of an accuracy."""
+        return self.max_regression if type(test) is type(self._attacked[0]) else test.default_max_regression
+
+    def _level(self, test: PairedTest, level: float) -> str:
+        return self.entry.unit.show(level) if isinstance(test, GeometricRadius) else f"{level:.1%}"
 
     def flaw(self) -> str | None:
         """Why this would not be the gate that it seems to be, if so."""
-        able = [test for test in self.tests.values() if test.can_fail(self.max_regression)]
+        able = [test for test in self._attacked if test.can_fail(self.max_regression)]
         if not able:
             return f"no result could fail against the baseline of {self.entry.label}: {self._why_it_cannot_fail()}"
         coarsest = max(able, key=lambda test: test.detectable(test.before))
@@ -104,12 +113,12 @@ class Reference:
         needed = coarsest.images_to_detect(self.max_regression) if self.max_regression else "infinitely many"
         return (
             f"max_regression={self.max_regression:g} is under the smallest regression that {len(coarsest.before)} "
-            f"images can detect, {self._amount(detectable)}. It needs {needed} images: "
+            f"images can detect, {coarsest.amount(detectable)}. It needs {needed} images: "
             "record a baseline on that many, or raise max_regression."
         )
 
     def _why_it_cannot_fail(self) -> str:
-        test = max(self.tests.values(), key=lambda test: test.images_with_something_to_lose)
+        test = max(self._attacked, key=lambda test: test.images_with_something_to_lose)
         images, could_lose = len(test.before), test.images_with_something_to_lose
         needs = f"{test.fewest_images} images must get worse for a loss to be beyond chance"
         if self.entries > 1:
@@ -119,7 +128,7 @@ class Reference:
         advice = "Record it on more samples." if self.entry.measure == RADIUS else 'Use attack="radius" to compare.'
         if could_lose < test.fewest_images:
             return f"it is too weak to regress from. {needs}, and {could_lose} of {images} could. {advice}"
-        most, allowed = self._amount(test.loss(test.all_wrong)), self._amount(self.max_regression)
+        most, allowed = test.amount(test.loss(test.all_wrong)), test.amount(self.max_regression)
         return f"it is too weak to regress from. It can lose {most}, and max_regression allows {allowed}. {advice}"
 
     def _outcomes_of(self, new: Entry) -> dict[str, Radii]:
@@ -132,36 +141,39 @@ class Reference:
         after = self._outcomes_of(new)
         losses = {metric: test.loss(after[metric]) for metric, test in self.tests.items()}
         chances = {metric: test.p_value(after[metric]) for metric, test in self.tests.items()}
-        over = {metric: loss > self.max_regression + 1e-12 for metric, loss in losses.items()}
-        metric = max(losses, key=lambda name: (over[name] and chances[name] <= self.alpha, losses[name]))
+        over = {metric: loss > self._limit(self.tests[metric]) + 1e-12 for metric, loss in losses.items()}
+        metric = max(
+            losses,
+            key=lambda name: (over[name] and chances[name] <= self.alpha, over[name], name != UNATTACKED, losses[name]),
+        )
         test, loss, p_value = self.tests[metric], losses[metric], chances[metric]
         regressed, same_weights = over[metric] and p_value <= self.alpha, new.weights == self.entry.weights
         was, now, detectable = test.level(test.before), test.level(after[metric]), test.detectable(after[metric])
-        subject = new.measure if metric == "accuracy" else f"{metric} {new.measure}"
+        subject = {"accuracy": new.measure, UNATTACKED: f"the {metric}"}.get(metric, f"{metric} {new.measure}")
         to_settle = test.images_to_settle(after[metric]) if over[metric] and not regressed else None
-        change = f"a gain of {self._amount(-loss)}" if loss < 0 else "no change"
+        change = f"a gain of {test.amount(-loss)}" if loss < 0 else "no change"
         if loss > 0:
             side = "over" if over[metric] else "within"
-            change = f"a loss of {self._amount(loss)}, {side} the limit of {self._amount(self.max_regression)}"
+            change = f"a loss of {test.amount(loss)}, {side} the limit of {test.amount(self._limit(test))}"
         if over[metric]:
             change += f" {'and beyond' if regressed else 'but within'} chance (p={p_value:.2g}, bar {self.alpha:.2g})"
         against = f"against the baseline of {quoted(self.entry.model or self.entry.weights)}"
         lines = [
-            f"{against}, {subject} went from {self._level(was)} to {self._level(now)}: {change}",
+            f"{against}, {subject} went from {self._level(test, was)} to {self._level(test, now)}: {change}",
             *[f"about {to_settle} samples would settle it: record the baseline's model on that many"] * bool(to_settle),
             *[SAME_WEIGHTS] * same_weights,
-            f"the smallest detectable regression on {len(test.before)} images is {self._amount(detectable)}",
+            f"the smallest detectable regression on {len(test.before)} images is {test.amount(detectable)}",
             *self.blind_spots(),
         ]
         return Comparison(
             model=self.entry.model,
             weights=self.entry.weights,
-            measure=new.measure,
+            measure=ACCURACY if metric == UNATTACKED else new.measure,
             metric=metric,
             before=was,
             after=now,
             loss=loss,
-            max_regression=self.max_regression,
+            max_regression=self._limit(test),
             p_value=p_value,
             detectable=detectable,
             regressed=regressed,
@@ -179,9 +191,9 @@ class Reference:
         """Regressions that would pass unseen, although others could fail."""
         for metric, test in self.tests.items():
             radii = [radius for each in test.before.values() for radius in each]
-            if not test.can_fail(self.max_regression):
+            if not test.can_fail(self._limit(test)):
                 yield f"the baseline's {metric} is too weak to regress from, so it is not gated"
-            elif self.entry.measure == RADIUS and radii.count(inf) > len(radii) / 2:
+            elif isinstance(test, GeometricRadius) and radii.count(inf) > len(radii) / 2:
                 yield f"most of the baseline's {metric} radii are over eps, where a loss is not seen: raise eps"
 
     def _newly_broken(self, after: Mapping[str, Radii]) -> list[dict[str, Any]]:
@@ -190,8 +202,9 @@ class Reference:
         for metric, test in self.tests.items():
             for sample, radii in test.before.items():
                 for index, (was, now) in enumerate(zip(radii, after[metric][sample], strict=True)):
-                    if (loss := test.as_loss(test.score(was) - test.score(now))) > self.max_regression:
-                        found.append((loss, {"sample": sample, "kind": metric.partition("@")[0], "index": index}))
+                    if (loss := test.as_loss(test.score(was) - test.score(now))) > self._limit(test):
+                        kind = "accuracy" if metric == UNATTACKED else metric.partition("@")[0]
+                        found.append((loss, {"sample": sample, "kind": kind, "index": index}))
         return [query for _, query in sorted(found, key=lambda each: -each[0])]
 
 

@@ -49,7 +49,8 @@ class OpenClipDual(DualAdapter):
         return text
 
     def _image_features(self, normalised: Tensor) -> Tensor:
-        features: Tensor = self.model.encode_image(normalised, normalize=False)
+        stem = next((weight for weight in self.model.visual.parameters() if weight.dim() == 4), normalised)
+        features: Tensor = self.model.encode_image(normalised.to(stem.dtype), normalize=False)
         return features
 
     def _tokenize(self, texts: list[str]) -> dict[str, Tensor]:

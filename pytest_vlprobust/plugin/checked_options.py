@@ -33,6 +33,7 @@ class CheckedOptions:
         self.samples: Any = given(config, "samples")
         if self.samples is not None:
             check_count("samples", self.samples, 1)
+        self.surrogate = given(config, "surrogate") or None
         limits = Limits(**take(Limits, self._values("max_asr", "max_regression")))
         cache_dir = None if given(config, "no_cache") else self.path("cache_dir") or cache_home() / "crafted"
         run = self._values("seed", "device", "precision", "batch_size", "ray")

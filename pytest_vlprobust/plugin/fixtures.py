@@ -103,12 +103,13 @@ def vlp_evaluate(request: pytest.FixtureRequest) -> Callable[..., Result]:
 def _check_fixtures(item: pytest.Item) -> None:
     """A test with no marker that takes the model or the data, as a property does, must get what the options name."""
     from pytest_vlprobust.data import load_data
+    from pytest_vlprobust.models.not_torch import as_module
     from pytest_vlprobust.plugin.checked_options import FIXTURES_TASK
 
     given, loader = getattr(item, "funcargs", {}), run_state.models_and_data(item.config)
-    if "vlp_model" in given:
+    if "vlp_model" in given and loader.settings.models(FIXTURES_TASK):
         run_state.applied_options(item.config).handed = loader.option_behind(
-            "vlp_model", given["vlp_model"], FIXTURES_TASK
+            "vlp_model", as_module(given["vlp_model"]), FIXTURES_TASK
         )
     if "vlp_data" in given and loader.settings.names_data(FIXTURES_TASK):
         loader.option_behind("vlp_data", load_data(given["vlp_data"]), FIXTURES_TASK)

@@ -14,6 +14,7 @@ from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.errors import InconclusiveError, InputError, UnsupportedTaskError, no_verdict
 from pytest_vlprobust.gate.result import Result
 from pytest_vlprobust.gate.verdict import Rules, Verdict
+from pytest_vlprobust.models.not_torch import as_module
 from pytest_vlprobust.plugin import options, run_state
 from pytest_vlprobust.plugin.applied_options import overrides
 from pytest_vlprobust.plugin.checked_options import Choice
@@ -24,10 +25,12 @@ from pytest_vlprobust.plugin.parametrizing import Planned
 from pytest_vlprobust.report.records import baseline_record
 from pytest_vlprobust.runtime.fingerprints import name_of
 from pytest_vlprobust.settings import Limits, Run
+from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.validation import names_of, take
 
 _ARGUMENTS = frozenset(
     {"attack", "eps", "norm", "patch", "words", "task", "model", "data", "direction", "max_asr", "min_radius"}
+    | {"surrogate", "pipeline", "labels"}
 )
 
 
@@ -50,7 +53,8 @@ class GateRun:
         rest = dict(arguments)
         if limits := [name for name in (*names_of(Limits), "baseline") if name in rest]:
             raise InputError(f"vlp_evaluate applies no limit. Give {', '.join(limits)} to the result's check().")
-        run, model = take(Run, rest), rest.pop("model") if isinstance(rest.get("model"), nn.Module) else None
+        run = take(Run, rest)
+        model = None if isinstance(rest.get("model"), str | None) else as_module(rest.pop("model"))
         gate_run = cls(request, loader, Gate.parse(rest, loader.settings), gated=False)
         gate_run.run_overrides, gate_run._given_model = run, model
         return gate_run
@@ -60,12 +64,18 @@ class GateRun:
         gate = self.gate
         try:
             run, data = replace(self.loader.run, **self.run_overrides), self._data()
-            self.evaluation = Evaluation(self._model(), data, gate.spec, run)
+            self.evaluation = Evaluation(self._model(), data, self._with_surrogate_loaded(), run)
             self.gate = gate.for_model(self.model_name)
         except UnsupportedTaskError as error:
             if gate.skip_unsupported:
                 pytest.skip(str(error))
             raise InputError(f"{error} To skip such tests, mark them with skip_unsupported=True.") from None
+
+    def _with_surrogate_loaded(self) -> Spec:
+        spec = self.gate.spec
+        if not (isinstance(spec.surrogate, str) and spec.needs_gradient(self.gate.traits)):
+            return spec
+        return replace(spec, surrogate=self.loader.loaded.get(spec.surrogate, spec.task.checkpoint))
 
     def _model(self) -> nn.Module:
         task, specs = self.gate.spec.task.name, self.loader.settings.models(self.gate.spec.task.name)
@@ -76,8 +86,8 @@ class GateRun:
             return self.loader.model(Choice(self.gate.model, task))
         if self._chosen.spec and self._chosen.task == task:
             self.loader.model(self._chosen)  # Here, a task that it cannot do may still be skipped.
-        model = self.request.getfixturevalue("vlp_model")
-        origin = self.loader.origins.get(model) if isinstance(model, nn.Module) else None
+        model = as_module(self.request.getfixturevalue("vlp_model"))
+        origin = self.loader.origins.get(model)
         if origin and self._chosen.task != task:
             spec = origin.spec if origin.spec in specs or not specs else specs[0]
             model = self.loader.model(origin := Choice(spec, task))
@@ -85,7 +95,7 @@ class GateRun:
             model = self.loader.model(origin)  # Its file may have been written again since the fixture was set up.
         self.loader.option_behind("vlp_model", model, task)
         self.model_name = origin.spec if origin and origin.spec else name_of(model)
-        return model  # type: ignore[no-any-return]
+        return model
 
     def _data(self) -> Dataset:
         task = self.gate.spec.task.name
@@ -103,6 +113,7 @@ class GateRun:
     @property
     def notes(self) -> list[str]:
         own = {name: getattr(self.gate, name) for name in ("model", "data", "samples")} | self.run_overrides
+        own["surrogate"] = self.gate.spec.surrogate if isinstance(self.gate.spec.surrogate, str) else None
         return list(overrides(self.loader.config, {name: own[name] for name in own if name in options.OPTIONS}))
 
     def run(self) -> Result:

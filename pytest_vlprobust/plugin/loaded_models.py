@@ -51,8 +51,6 @@ class LoadedModels:
                 model = load_model(spec, task)
             except pytest.skip.Exception as skip:
                 raise InputError(f"the model {spec!r} cannot be loaded: {skip}") from None
-            if not isinstance(model, nn.Module):
-                raise InputError(f"the model must be a torch.nn.Module, and is a {type(model).__name__}.")
             # A factory may hand out one object again, with other weights.
             self._held = {other: each for other, each in self._held.items() if each.model is not model}
             loaded = _Loaded(model, _stamp(model)[1])

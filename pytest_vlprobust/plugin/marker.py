@@ -1,6 +1,6 @@
 """The marker, with its arguments typed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -31,6 +31,9 @@ def vlp_robust(
     data: str | None = None,
     protocol: Literal["paper"] | None = None,
     source: str | None = None,
+    surrogate: object = None,
+    pipeline: Callable[[Any], Any] | None = None,
+    labels: Sequence[str] | None = None,
     quantize: bool | None = None,
     skip_unsupported: bool = False,
     **options: Any,

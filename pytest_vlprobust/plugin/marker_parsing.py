@@ -37,6 +37,8 @@ class Gate:
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], settings: CheckedOptions) -> "Gate":
         rest: dict[str, Any] = {"samples": settings.samples}
+        if arguments.get("source") is None:
+            rest["surrogate"] = settings.surrogate
         rest |= {name: value for name, value in arguments.items() if value is not None}
         table = rest.pop("max_asr") if isinstance(rest.get("max_asr"), Mapping) else None
         limits = Limits(**take(Limits, rest))

@@ -96,7 +96,15 @@ class ModelsAndData:
             model = self.model(Choice(name if name in specs or not specs else specs[0], task))
         if task != FIXTURES_TASK and isinstance(data, Dataset) and data in self.origins:
             data = self.data(Choice(None, task))
-        return model, data, replace(spec, samples=spec.samples or self.settings.samples)
+        return (
+            model,
+            data,
+            replace(
+                spec,
+                samples=spec.samples or self.settings.samples,
+                surrogate=self.settings.surrogate if spec.surrogate is None else spec.surrogate,
+            ),
+        )
 
 
 def _as_choice(parameter: object) -> Choice:

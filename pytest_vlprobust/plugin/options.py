@@ -12,6 +12,7 @@ _Kind = Literal["string", "linelist", "bool", "int", "float"]
 OPTIONS: dict[str, tuple[_Kind, str, str]] = {
     "model": ("linelist", "[TASK=]SPEC", "a model to test, such as siglip, hf:DIR or py:MODULE:FACTORY. Repeatable"),
     "data": ("linelist", "[TASK=]SPEC", "an annotation file, a folder or hf:ID[:SPLIT]. Default: the sample set"),
+    "surrogate": ("string", "SPEC", "the model that gives the gradients, for a model under test that has none"),
     "images": ("string", "DIR", "where the annotation file's images are"),
     "columns": ("string", "ROLE=NAME,...", "which column holds what, such as image=photo,caption=description"),
     "samples": ("int", "N", "how many images to attack. Default: all"),
@@ -19,7 +20,7 @@ OPTIONS: dict[str, tuple[_Kind, str, str]] = {
     "max_asr": ("float", "FRACTION", "fail above this attack success rate"),
     "max_regression": ("float", "FRACTION", "with a baseline, the loss that is tolerated"),
     "device": ("string", "DEVICE", "auto (CUDA, else MPS, else the CPU), cpu, cuda, cuda:N or mps"),
-    "precision": ("string", "NAME", "of the search: auto, fp32, bf16, fp16 or int8. Scoring is always float32"),
+    "precision": ("string", "NAME", "of the search: auto, fp32, bf16, fp16 or int8. The judge runs as it was given"),
     "batch_size": ("int", "N", "the most images, or texts, in one call of the model. Default: fitted to memory"),
     "json": ("string", "FILE", "write the results as JSON"),
     "html": ("string", "FILE", "write a self-contained HTML report"),

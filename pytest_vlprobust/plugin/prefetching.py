@@ -53,7 +53,7 @@ def _gates(items: list[pytest.Item], settings: CheckedOptions) -> Iterator[Gate]
 def _needs(gate: Gate, settings: CheckedOptions) -> Iterator[tuple[str, Callable[[], object]]]:
     spec = gate.spec
     task = spec.task.checkpoint
-    for model in [*([gate.model] if gate.model else settings.models(spec.task.name)), spec.source]:
+    for model in [*([gate.model] if gate.model else settings.models(spec.task.name)), spec.source, spec.surrogate]:
         if isinstance(model, str):
             yield f"model {model} for {task}", partial(load_model, model, task)
     if (data := gate.data or settings.data(spec.task.name)) != "sample":

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,10 @@ from pytest_vlprobust.progress import progress
 from pytest_vlprobust.report.export_folder import store
 from pytest_vlprobust.report.pictures import as_image
 from pytest_vlprobust.runtime.pixels import Pixels
-from pytest_vlprobust.runtime.runner import batched
-from pytest_vlprobust.tasks.contest import TIE
+from pytest_vlprobust.runtime.uploads import pixels_for
 
-IMAGES_AT_ONCE = 64
+# Each may hold an upload of many megapixels.
+THREADS = 4
 
 # By folder, model and data: each sample's file. All the tests of a run have the same gallery, which may be large.
 _clean_files: dict[object, dict[str, str]] = {}
@@ -42,27 +41,28 @@ def export(folder: Path, result: Result, evaluation: Evaluation | None) -> dict[
     # In retrieval, the images that were not attacked are the wrong answers.
     shown = data if task.ranks else data[:attacked]
     fingerprints = map(result.provenance.get, ("weights", "behaviour", "data"))
-    known = _clean_files.setdefault((folder, id(evaluation.model), *fingerprints), {})
+    known = _clean_files.setdefault((folder, id(evaluation.model), result.spec.pipeline is None, *fingerprints), {})
     new = [at for at, sample in enumerate(shown) if sample.id not in known or not (folder / known[sample.id]).exists()]
-    pixels = Pixels(evaluation.model, data, torch.device("cpu"))
+    pixels = pixels_for(evaluation.model, data, torch.device("cpu"), result.spec.pipeline)
     known |= _save_clean(folder, pixels, new)
     samples = [{"id": sample.id, "image": known[sample.id], **task.labels(sample)} for sample in shown]
     if task.has_boxes:
         samples = [sample | {"window": pixels.window(at)} for at, sample in enumerate(samples)]
-    prompts = task.shared_labels(data)
-    tie = TIE / task.for_model(evaluation.model).temperature
+    prompts = task.for_model(evaluation.model).shared_labels(data)
     inside, files = folder.resolve(), [sample.image.resolve() for sample in data if isinstance(sample.image, Path)]
     inputs = [file.relative_to(inside).as_posix() for file in files if file.is_relative_to(inside)]
-    return {"tie": tie, "inputs": inputs, **prompts, "samples": samples, **_witnesses(folder, result)}
+    return {"tie": result.tie, "inputs": inputs, **prompts, "samples": samples, **_witnesses(folder, result)}
 
 
 def _save_clean(folder: Path, pixels: Pixels, positions: Sequence[int]) -> dict[str, str]:
+    def save(position: int) -> str:
+        return _save(folder, "clean", pixels.data[position].id, pixels.original(position))
+
     names: dict[str, str] = {}
-    with ThreadPoolExecutor() as pool, progress("exporting", len(positions), "image") as advance:
-        for some in batched(positions, IMAGES_AT_ONCE):
-            ids = [pixels.data[position].id for position in some]
-            names |= zip(ids, pool.map(partial(_save, folder, "clean"), ids, pixels.levels(some).numpy()), strict=True)
-            advance(len(some))
+    with ThreadPoolExecutor(THREADS) as pool, progress("exporting", len(positions), "image") as advance:
+        for position, name in zip(positions, pool.map(save, positions), strict=True):
+            names[pixels.data[position].id] = name
+            advance(1)
     return names
 
 

@@ -17,12 +17,13 @@ MID_GREY = 128
 HEAT_OPACITY = 0.55
 # Smaller images are enlarged on the page, where JPEG's blocks would show.
 LARGEST_LOSSLESS = 128
+LARGEST_SHOWN = 640
 
 
 def worst_cases(result: Result, baseline: dict[str, Any] | None) -> list[dict[str, Any]]:
     """One query a sample: first those that the baseline's model survived."""
     new = [(each["sample"], each["kind"], each["index"]) for each in (baseline or {}).get("newly_broken", ())]
-    by_name = {(query.sample, query.kind, query.index): query for query in result.queries}
+    by_name = {(query.sample, query.kind, query.index): query for query in (*result.queries, *result.unattacked)}
     newly_broken = [by_name[name] for name in new]
     chosen: dict[str, Query] = {}
     for query in (*newly_broken, *result.worst(CASES_SHOWN)):
@@ -33,10 +34,11 @@ def worst_cases(result: Result, baseline: dict[str, Any] | None) -> list[dict[st
 def _case(result: Result, query: Query) -> dict[str, Any]:
     evidence = result.evidence(query)
     clean, attacked = evidence.clean_image, query.witness.image
-    levels = attacked.astype(np.float32) * (1 if attacked.dtype == np.uint8 else LEVELS)
+    levels = attacked if attacked.dtype == np.uint8 else attacked * LEVELS
     pictures = [_picture("clean", as_image(clean))]
     if query.distance:
-        difference = levels - clean
+        stride = -(-max(clean.shape) // LARGEST_SHOWN)
+        difference = levels[:, ::stride, ::stride].astype(np.float32) - clean[:, ::stride, ::stride]
         gain = (MID_GREY - 1) / max(float(np.abs(difference).max()), 1e-6)
         pictures += [
             _picture(f"attacked, by {result.spec.unit.show(query.distance)}", as_image(levels)),
@@ -58,10 +60,12 @@ def _case(result: Result, query: Query) -> dict[str, Any]:
 
 def as_image(levels: NDArray[Any]) -> Image.Image:
     """From 3 x H x W values in [0, 255]."""
-    return Image.fromarray(np.rint(levels.astype(np.float32)).clip(0, LEVELS).astype(np.uint8).transpose(1, 2, 0))
+    whole = levels if levels.dtype == np.uint8 else np.rint(levels).clip(0, LEVELS).astype(np.uint8)
+    return Image.fromarray(whole.transpose(1, 2, 0))
 
 
 def _picture(caption: str, image: Image.Image, boxes: dict[str, list[float]] | None = None) -> dict[str, Any]:
+    image.thumbnail((LARGEST_SHOWN, LARGEST_SHOWN))
     kind, content = "png" if max(image.size) <= LARGEST_LOSSLESS else "jpeg", BytesIO()
     image.save(content, kind, quality=90, subsampling=0)
     source = f"data:image/{kind};base64,{b64encode(content.getvalue()).decode()}"

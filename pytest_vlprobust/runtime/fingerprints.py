@@ -1,7 +1,7 @@
 """What tells one model from another: its name, its weights, and the code and settings around them."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
@@ -10,7 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_128
+
+from pytest_vlprobust.capabilities import has_gradient
 
 _LIBRARIES = {"builtins", "open_clip", "peft", "pytest_vlprobust", "timm", "torch", "torchvision", "transformers"}
 _PLAIN = (bool, int, float, str, bytes, Path, type(None))
@@ -21,8 +24,32 @@ loaded_from: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 """The spec of each model that `load_model` gave."""
 
 
+def _unwrapped(model: nn.Module) -> object:
+    """The user's own object, for a model that is not torch."""
+    return None if is_users_own(model) else vars(model).get("wrapped")
+
+
 def name_of(model: nn.Module) -> str:
-    return loaded_from.get(model) or type(model).__name__
+    return loaded_from.get(model) or type(_unwrapped(model) or model).__name__
+
+
+def function_name(function: object) -> str:
+    """It stays the same when a named function is edited, and tells apart those that share a name or have none."""
+    if isinstance(function, partial):
+        return f"{function_name(function.func)}{_plain_values([*function.args, *function.keywords.values()])}"
+    if not isinstance(function, FunctionType):
+        owner = getattr(function, "__self__", function)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        return name + _plain_values(value for key, value in getattr(owner, "__dict__", {}).items() if key[0] != "_")
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    if function.__name__ == "<lambda>":
+        values += [*function.__code__.co_names, *function.__code__.co_consts, *(function.__defaults__ or ())]
+    return function.__name__ + _plain_values(values)
+
+
+def _plain_values(values: Iterable[object]) -> str:
+    plain = [repr(value) for value in values if isinstance(value, bool | int | float | str | tuple)]
+    return f"({', '.join(plain)})" if plain else ""
 
 
 def files_of(model: nn.Module) -> dict[str, str]:
@@ -35,6 +62,8 @@ def is_made_from(model: object, other: object) -> bool:
     """Whether a model is the other, or is made with some of its very weights."""
     if not (isinstance(model, nn.Module) and isinstance(other, nn.Module)):
         return False
+    if any(is_made_from(part, other) for part in getattr(_unwrapped(model), "__dict__", {}).values()):
+        return True
     return other in model.modules() or not set(other.parameters()).isdisjoint(model.parameters())
 
 
@@ -66,13 +95,24 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def weights_digest(model: nn.Module) -> str:
-    return digest(*(part for named in (*model.named_parameters(), *model.named_buffers()) for part in named))
+    tensors = [part for named in (*model.named_parameters(), *model.named_buffers()) for part in named]
+    # Torch's quantised layers keep their weights packed, and show them only in their state.
+    packed = [part for part in model.modules() if type(part).__module__.startswith("torch.ao.")]
+    states = (value for part in packed for value in tree_leaves(dict(part.state_dict())) if torch.is_tensor(value))
+    outside_torch = [
+        vars(part).get("fingerprint") or files_of(part)
+        for part in model.modules()
+        if not is_users_own(part) and not has_gradient(part)
+    ]
+    return digest(*tensors, *(value.dequantize() for value in states), *outside_torch)
 
 
 def setup_digest(thing: object) -> str:
-    """A digest of the code and the settings of a model, an attack, a task or a threat, which no weights show."""
+    """A digest of the code and the settings of a model, an attack, a task or a function, which no weights show."""
     if isinstance(thing, type):
         return digest(_describe_class(thing))
+    if isinstance(thing, FunctionType | MethodType | partial):
+        return digest(*_describe(thing, DEEPEST))
     parts = thing.modules() if isinstance(thing, nn.Module) else [thing]
     return digest(*(value for part in parts for value in _describe_object(part, DEEPEST)))
 

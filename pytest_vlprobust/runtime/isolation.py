@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.fingerprints import digest, is_users_own
 from pytest_vlprobust.runtime.torch_settings import set_within, use_plain_arithmetic
 
@@ -17,16 +16,15 @@ VALUES_WATCHED = 16
 
 
 class Isolation:
-    """Inside `active()` the model is frozen, in float32, in eval mode and on the device.
+    """Inside `active()` the model is frozen, in eval mode and on the device. Float64 becomes float32.
 
     Stand-ins take the places of its tensors, so the originals and their gradients are never touched. What the model
     does to itself there, such as merging an adapter in `eval()`, lasts for the loan and never reaches its owner.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        if not isinstance(model, nn.Module):
-            raise InputError(f"the model must be a torch.nn.Module, and is a {type(model).__name__}.")
-        self.model, self.device = model, device
+    def __init__(self, model: nn.Module, device: torch.device, *, widens: bool = False) -> None:
+        """If it `widens`, half precision becomes float32 too."""
+        self.model, self.device, self._widens = model, device, widens
         # The libraries that we know never write to a weight in eval mode, so theirs need no copy.
         self._copies = any(map(is_users_own, model.modules()))
         self._stand_ins: dict[Tensor, Tensor] = {}
@@ -48,7 +46,9 @@ class Isolation:
 
     def _stand_in(self, tensor: Any, device: torch.device | None = None) -> Any:
         if isinstance(tensor, Tensor) and tensor not in self._stand_ins:
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            dtype = tensor.dtype
+            if dtype == torch.float64 or (self._widens and tensor.is_floating_point()):
+                dtype = torch.float32
             # A tensor made in inference mode cannot take part in a gradient.
             moved = tensor.detach().to(device or self.device, dtype, copy=self._copies or tensor.is_inference())
             is_weight = isinstance(tensor, nn.Parameter)

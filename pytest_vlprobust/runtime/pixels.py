@@ -17,6 +17,8 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.data.images import image_size, open_image
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.devices import total_memory
+from pytest_vlprobust.runtime.geometry import visible_window
+from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.units import LEVELS
 
 SHARE_OF_MEMORY_KEPT = 1 / 64
@@ -74,41 +76,14 @@ def preprocess(model: Any, image: Image.Image) -> Tensor:
     return torch.from_numpy(np.rint(values * LEVELS).astype(np.uint8))
 
 
-def visible_window(model: Any, size: tuple[int, int]) -> tuple[int, int, int, int]:
-    """The x, y, width and height, on an image of this size, of what the model is shown.
-
-    A crop makes it smaller than the image, and padding larger. It is found by sending a bright band through the
-    model's own preprocessing.
-    """
-    if not can(model, Preprocesses):
-        return (0, 0, *size)
-    blank, half = preprocess(model, Image.new("RGB", size)).float(), max(min(size) // 4, 1)
-    edges = [(max(length // 2 - half, 0), min(length // 2 + half, length)) for length in size]
-    bands, spans = [], []
-    for axis, (first, last) in enumerate(edges):
-        image = Image.new("RGB", size)
-        image.paste((LEVELS,) * 3, (first, 0, last, size[1]) if axis == 0 else (0, first, size[0], last))
-        bands.append((preprocess(model, image).float() - blank).abs().sum(0).sum(axis))
-    if not any(band.any() for band in bands):
-        return (0, 0, *size)  # It does not draw on the picture, so it has no geometry to follow.
-    for band, (first, last), length in zip(bands, edges, size, strict=True):
-        if not band.any() or (max(band[0], band[-1]) > band.max() / 2 and last - first < length):
-            raise InputError(
-                "grounding cannot tell where boxes lie after this model's preprocess. It may resize, pad, "
-                "and crop to a part that holds the central half of the image."
-            )
-        scale = (last - first) / float(band.sum() / band.max())
-        centre = float(band @ (torch.arange(len(band)) + 0.5).to(band) / band.sum())
-        start, side = (first + last) / 2 - centre * scale, len(band) * scale
-        # Rounding blurs the band's edges by a fraction of one of the model's pixels.
-        is_whole = max(abs(start), abs(start + side - length)) < max(scale, 1)
-        spans.append((0, length) if is_whole else (round(start), round(side)))
-    (x, width), (y, height) = spans
-    return x, y, width, height
-
-
 class Pixels:
-    """Decodes in parallel, ahead of need, and keeps a bounded number of images."""
+    """Decodes in parallel, ahead of need, and keeps a bounded number of images.
+
+    Here an attacker changes the model's own pixels. `Uploads` overrides the methods that say so.
+    """
+
+    vary_in_size = False
+    """Whether each image that is attacked has a size of its own."""
 
     def __init__(self, model: Any, data: Dataset, device: torch.device) -> None:
         self.model, self.data, self.device = model, data, device
@@ -121,11 +96,43 @@ class Pixels:
 
     def window(self, position: int) -> tuple[int, int, int, int]:
         if (size := image_size(self.data[position].image)) not in self._windows:
-            self._windows[size] = visible_window(self.model, size)
+            self._windows[size] = visible_window(self.serve, size) if can(self.model, Preprocesses) else (0, 0, *size)
         return self._windows[size]
 
+    def serve(self, image: Image.Image) -> Tensor:
+        """The 3 x H x W levels that the model gets."""
+        return preprocess(self.model, image)
+
     def _decode(self, position: int) -> Tensor:
-        return preprocess(self.model, open_image(self.data[position].image))
+        return self.serve(open_image(self.data[position].image))
+
+    def original(self, position: int) -> NDArray[Any]:
+        """The clean image that a witness is a change of, as 3 x H x W levels. Any thread may ask."""
+        return self._decode(position).numpy()
+
+    def to_change(self, positions: Sequence[int]) -> Tensor:
+        """The levels that a corruption starts from."""
+        return self.levels(positions)
+
+    def to_search(self, positions: Sequence[int], in_blocks: bool) -> Tensor:
+        """The levels that a search starts from. With `in_blocks`, one may stand for a square of a large image."""
+        return self.levels(positions)
+
+    def as_witness(self, position: int, changed: NDArray[Any]) -> NDArray[Any]:
+        """From a changed copy of either of those, to the image that the attacker hands in."""
+        return changed
+
+    def served(self, witness: NDArray[Any]) -> Tensor:
+        """The model's pixels, as 1 x 3 x H x W on the device."""
+        return as_pixels([witness], self.device)
+
+    def in_front_of(self, runner: Runner, position: int) -> Runner:
+        """A runner that sees changed copies of this image."""
+        return runner
+
+    def doubt(self, position: int) -> str | None:
+        """Why a gradient that comes back to this image cannot be trusted, if so."""
+        return None
 
     def prefetch(self, positions: Sequence[int]) -> None:
         """Start on what is needed next. It is kept until the next call, however often it is read."""
@@ -152,4 +159,7 @@ class Pixels:
 
     def __call__(self, positions: Sequence[int]) -> Tensor:
         """B x 3 x H x W in [0, 1], on the device."""
-        return to_unit_range(self.levels(positions).to(self.device, non_blocking=self.device.type == "cuda"))
+        return self.on_device(self.levels(positions))
+
+    def on_device(self, levels: Tensor) -> Tensor:
+        return to_unit_range(levels.to(self.device, non_blocking=self.device.type == "cuda"))

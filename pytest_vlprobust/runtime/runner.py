@@ -2,16 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from xxhash import xxh3_128_intdigest
 
-from pytest_vlprobust.capabilities import Embeds, FusesPooled, HasTextEncoder, PoolsImages, VariesByTask, can, why_not
+from pytest_vlprobust.capabilities import (
+    Classifies,
+    Embeds,
+    Fuses,
+    FusesPooled,
+    HasTextEncoder,
+    PoolsImages,
+    VariesByTask,
+    can,
+    why_not,
+)
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.devices import BatchSize, tensor_on
 
@@ -34,7 +46,7 @@ class Seen:
     """What a model made of B images. A part that the model or the task has no use for is B x 0."""
 
     embedding: Tensor
-    """B x D, of unit length."""
+    """B x D, of unit length. For a classifier, its scores, with the classes in the order of their names."""
     tokens: Tensor
     """B x N x W."""
 
@@ -68,7 +80,7 @@ class Runner:
         self,
         model: Any,
         task: str,
-        fused: bool,
+        needs: tuple[type, ...],
         device: torch.device,
         batch: BatchSize,
         *,
@@ -77,7 +89,10 @@ class Runner:
         around: Callable[[Tensor | None], AbstractContextManager[object]] = nullcontext,
         prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels,
     ) -> None:
-        """`around` is entered for each call of the model, given its pixels if any. `prepare` maps pixels first."""
+        """`needs` are the capabilities that the task uses.
+
+        `around` is entered for each call of the model, given its pixels if any. `prepare` maps pixels first.
+        """
         self.model: Any = model.for_task(task, padded=padded) if can(model, VariesByTask) else model
         self.device, self.batch, self.around, self.prepare = device, batch, around, prepare
         self.label = label
@@ -86,10 +101,17 @@ class Runner:
 
         Runners whose outputs have the same bits may share one.
         """
-        self.task, self.fused = task, fused
-        self.aligned = not fused or not why_not(model, (Embeds,), "retrieval")
+        self.task, self.needs, self.fused = task, needs, Fuses in needs
+        self.aligned = Embeds in needs or (self.fused and not why_not(model, (Embeds,), "retrieval"))
         """Whether it has embeddings of images and texts in one space."""
         self._recent_texts: dict[str, Tensor] = {}
+        self._front: Callable[[Tensor], Tensor] = lambda images: images
+
+    def behind(self, front: Callable[[Tensor], Tensor]) -> Self:
+        """The same runner, for images that `front` turns into the model's pixels."""
+        runner = copy(self)
+        runner._front = front
+        return runner
 
     @property
     def precision(self) -> str:
@@ -98,7 +120,8 @@ class Runner:
     def tensor(self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype = torch.long) -> Tensor:
         return tensor_on(self.device, values, dtype)
 
-    def see(self, pixels: Tensor) -> Seen:
+    def see(self, images: Tensor) -> Seen:
+        pixels = self._front(images)
         digests = (
             []
             if self.last_seen is None
@@ -116,12 +139,21 @@ class Runner:
         nothing = pixels.new_empty(len(pixels), 0)
         # Copies, since a model may normalise its input in place.
         with self.around(pixels):
+            if Classifies in self.needs:
+                return Seen(self._classify(pixels.clone()), nothing)
             tokens = self.model.image_tokens(pixels.clone()).float() if self.fused else nothing
-            if not self.aligned:
+            if self.fused and not self.aligned:
                 return Seen(nothing, tokens)
             if self.fused and can(self.model, PoolsImages):
                 return Seen(_unit("pool_image", self.model.pool_image(tokens), len(pixels)), tokens)
-            return Seen(_unit("encode_image", self.model.encode_image(pixels.clone()), len(pixels)), tokens)
+            return Seen(
+                _unit("encode_image", self.model.encode_image(pixels.clone()), len(pixels)).to(self.device), tokens
+            )
+
+    def _classify(self, pixels: Tensor) -> Tensor:
+        classes = list(map(str, self.model.classes))
+        scores = _rows("classify", self.model.classify(pixels), len(pixels), len(classes))
+        return scores.to(self.device)[:, sorted(range(len(classes)), key=classes.__getitem__)]
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """T x D, of unit length."""
@@ -193,8 +225,14 @@ class Runner:
         return self.over_pairs(lambda *inputs: self.model.match_logit(self.pooled(*inputs)), tokens, texts)
 
 
+def _rows(method: str, output: object, count: int, width: int | None = None) -> Tensor:
+    rows = torch.tensor(output) if isinstance(output, np.ndarray) else output
+    if not isinstance(rows, Tensor) or rows.dim() != 2 or len(rows) != count or width not in (None, rows.shape[1]):
+        got = f"shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+        given = f"{count} inputs" + f" and {width} classes" * (width is not None)
+        raise InputError(f"{method} must return a tensor of {count} x {width or 'D'} for {given}, and returned {got}.")
+    return rows.float()
+
+
 def _unit(method: str, embedding: object, count: int) -> Tensor:
-    if not isinstance(embedding, Tensor) or embedding.dim() != 2 or len(embedding) != count:
-        got = f"shape {tuple(embedding.shape)}" if isinstance(embedding, Tensor) else type(embedding).__name__
-        raise InputError(f"{method} must return a tensor of {count} x D for {count} inputs, and returned {got}.")
-    return functional.normalize(embedding.float(), dim=1)
+    return functional.normalize(_rows(method, embedding, count), dim=1)

@@ -12,7 +12,7 @@ from pytest_vlprobust.perturbations.base import Printable
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.strategies.clean_survey import Survey
 
-_NOT_THE_ATTACKS = ("task", "samples", "k", "direction", "gallery", "protocol")
+_NOT_THE_ATTACKS = ("task", "samples", "k", "direction", "gallery", "protocol", "pipeline", "labels")
 
 
 class Attack(Printable):
@@ -24,7 +24,8 @@ class Attack(Printable):
         if misplaced := [key for key in _NOT_THE_ATTACKS if key in arguments]:
             raise InputError(
                 f"an attack in a property cannot set {', '.join(misplaced)}. "
-                "Give task, samples, k and direction to assert_stable. Its gallery is always clean."
+                "Give task, samples, k, direction, pipeline and labels to assert_stable. "
+                "Its gallery is always clean."
             )
         self.name, self.arguments = name, arguments
 
@@ -37,6 +38,8 @@ class Attack(Printable):
             "task": survey.spec.task.name,
             "k": survey.spec.k,
             "direction": survey.spec.direction,
+            "surrogate": None if "source" in self.arguments else survey.surrogate,
+            "pipeline": survey.spec.pipeline,
         } | self.arguments
         # A cluster costs more to start than an example does, and examples would crowd the gates out of the cache.
         run = replace(survey.run, seed=arguments.pop("seed", survey.run.seed), ray=None, cache_dir=None)

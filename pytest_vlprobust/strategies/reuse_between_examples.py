@@ -9,7 +9,7 @@ from hypothesis import currently_in_test_context
 from torch import nn
 
 from pytest_vlprobust.data import load_data
-from pytest_vlprobust.models import load_model
+from pytest_vlprobust.models import model_from
 from pytest_vlprobust.runtime.fingerprints import weights_digest
 from pytest_vlprobust.runtime.isolation import stamp
 from pytest_vlprobust.settings import Run
@@ -57,15 +57,15 @@ def _is_current(kept: _Kept) -> bool:
 
 def scored_model_for(model: Any, data: Any, spec: Spec, overrides: Mapping[str, Any]) -> ScoredModel:
     run = replace(hosts[-1].run if hosts else Run(), **overrides)
-    names = [each if isinstance(each, str | os.PathLike) else id(each) for each in (model, data)]
+    names = [each if isinstance(each, str | os.PathLike) else id(each) for each in (model, data, spec.surrogate)]
     # Each test starts anew, which reads every weight and probes the model's code. Galleries outlive that.
-    key = (os.environ.get("PYTEST_CURRENT_TEST"), *names, repr(spec), run)
+    key = (os.environ.get("PYTEST_CURRENT_TEST"), *names, repr(replace(spec, surrogate=None)), run)
     kept = _kept.pop(key, None)
     if kept is None or not _is_current(kept):
-        given = model, data
+        given = model, data, spec
         if hosts:
             model, data, spec = hosts[-1].for_property(model, data, spec)
-        model = load_model(model, spec.task.checkpoint) if isinstance(model, str) else model
+        model = model_from(model, spec.task.checkpoint)
         scored = ScoredModel(model, load_data(data, task=spec.task.name), spec, run)
         kept = _Kept(scored, _stamp(model), given)
     _kept[key] = kept

@@ -50,7 +50,7 @@ class ScoredModel:
         check_boxes_still_fit(perturb, type(self.task))
         prepared, queries = self.prepared, []
         with prepared.active():
-            for some in batched(positions, self.task.judged_at_once):
+            for some in batched(positions, 1 if prepared.pixels.vary_in_size else self.task.judged_at_once):
                 queries += prepared.batch.halving(partial(self._judge, perturb, some))
         return replace(self.clean, queries=[query for query in queries if query.changed != "nothing"])
 
@@ -65,7 +65,9 @@ class ScoredModel:
 
     def _change(self, perturb: Perturbation, positions: Sequence[int]) -> Iterator[ScoredInput]:
         """Those of the samples that the perturbation changes."""
-        for position, clean in zip(positions, self.prepared.pixels.levels(positions), strict=True):
+        self.prepared.pixels.prefetch(positions)
+        for position in positions:
+            clean = self.prepared.pixels.to_change([position])[0]
             case, context = self.task.whole(position), Context.of(self.task, position, self._board.clean)
             image = perturb.change_levels(clean, context)
             texts = tuple(perturb.change_text(text, context) for text in case.texts)

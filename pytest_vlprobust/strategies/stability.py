@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from hypothesis import currently_in_test_context, target
 from hypothesis.control import current_build_context
 from hypothesis.errors import InvalidArgument, UnsatisfiedAssumption
-from torch import nn
 
 from pytest_vlprobust.errors import (
     InconclusiveError,
@@ -38,7 +37,7 @@ LARGEST_TARGET = 1e9
 
 
 def assert_stable(
-    model: nn.Module | str,
+    model: Any,
     data: Any,
     perturb: Perturbation | Attack,
     *,
@@ -50,6 +49,9 @@ def assert_stable(
     samples: int | None = None,
     k: int = 1,
     direction: str = "both",
+    surrogate: Any = None,
+    pipeline: Any = None,
+    labels: Sequence[str] | None = None,
     **run: Any,
 ) -> None:
     """Raise `RobustnessError` if `perturb` makes the model wrong where it was right.
@@ -60,9 +62,9 @@ def assert_stable(
     """
     __tracebackhide__ = True
     _check_arguments(perturb, min_margin, max_flip_rate, run)
-    scored = scored_model_for(
-        model, data, Spec.parse({"task": task, "samples": samples, "k": k, "direction": direction}), run
-    )
+    arguments = {"task": task, "samples": samples, "k": k, "direction": direction}
+    shipped = {"surrogate": surrogate, "pipeline": pipeline, "labels": labels}
+    scored = scored_model_for(model, data, Spec.parse(arguments | shipped), run)
     positions = _choose(scored, pick, min_margin, min_clean)
     try:
         result = scored.under(perturb, positions)

@@ -49,6 +49,10 @@ class Task(ABC):
     query_kinds: ClassVar[tuple[str, ...]] = (ACCURACY_KIND,)
     """Each has a metric. Where an image is a query, that is the first."""
     kinds_answered_by_images: ClassVar[tuple[str, ...]] = ()
+    kinds_with_fixed_rivals: ClassVar[tuple[str, ...]] = ()
+    """Those in which the wrong answers' scores do not depend on the attacked image."""
+    has_classes: ClassVar[bool] = False
+    """Whether the right answer is the sample's label. Then `labels` applies."""
     ranks: ClassVar[bool] = False
     """Whether the wrong answers are the other samples. Then `k`, `direction` and `gallery` apply."""
     text_noun: ClassVar[str | None] = None
@@ -68,8 +72,13 @@ class Task(ABC):
             )
         if size is None:
             raise InputError(f"{name} has no image_size: give it an int, or a height and a width.")
-        if reason := why_not(model, cls.needs, cls.head):
+        if reason := why_not(model, cls.for_model(model).needs, cls.head):
             raise UnsupportedTaskError(f"{name} cannot do {cls.name}: {reason}.")
+
+    @classmethod
+    def check_data(cls, model: Any, data: Dataset) -> None:
+        """Refuse labels that the model could never give."""
+        return
 
     @classmethod
     def for_model(cls, model: object) -> type["Task"]:
@@ -116,10 +125,13 @@ class Task(ABC):
         return data.fingerprint(cls.fingerprinted, tuple(cls.shared_labels(data).values()))
 
     @classmethod
+    def with_queries(cls, data: Dataset) -> list[int]:
+        return [position for position, sample in enumerate(data) if cls.has_queries(sample)]
+
+    @classmethod
     def choose(cls, data: Dataset) -> list[int]:
         """The positions of the samples with queries, by a hash of their ids, so that fewer are a subset of more."""
-        positions = [position for position, sample in enumerate(data) if cls.has_queries(sample)]
-        return sorted(positions, key=lambda position: xxh3_64_intdigest(data[position].id.encode()))
+        return sorted(cls.with_queries(data), key=lambda position: xxh3_64_intdigest(data[position].id.encode()))
 
     @classmethod
     def heat_map(cls, judge: Runner, image: Tensor, texts: Sequence[str]) -> Tensor:

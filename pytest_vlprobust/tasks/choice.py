@@ -31,6 +31,5 @@ class ChoiceTask(Task):
         return self.answers[answer]
 
     def commonest_answer(self, samples: int) -> dict[str, float]:
-        labelled = [at for at, sample in enumerate(self.data) if self.has_queries(sample)]
-        queries = (query for at in labelled for query in self.queries(self.whole(at)))
+        queries = (query for at in self.with_queries(self.data) for query in self.queries(self.whole(at)))
         return {ACCURACY_KIND: commonest_share(map(self.expected, queries))}

@@ -1,20 +1,36 @@
-"""Zero-shot classification: the class whose prompts are nearest to the image."""
+"""Classification: by the class whose prompts are nearest to the image, or by the model's own `classify`."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from math import log2
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
+from pytest_vlprobust.capabilities import Classifies, Embeds, can
+from pytest_vlprobust.data.label_checks import first_few
 from pytest_vlprobust.data.samples import Dataset, Sample
+from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.runner import Runner, Seen
+from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.choice import ChoiceTask
-from pytest_vlprobust.tasks.contest import Case, QueryId
+from pytest_vlprobust.tasks.contest import Case, QueryId, Rule
+from pytest_vlprobust.tasks.gallery import Gallery
+
+IMAGES_FOR_THE_SCALE = 8
+# In logits, as a zero-shot model has.
+USUAL_LEAD = 5.0
 
 
 class Classification(ChoiceTask):
     name = head = "classification"
+    has_classes = True
+
+    @classmethod
+    def for_model(cls, model: object) -> type[Task]:
+        means_to_classify = can(model, Classifies) or (hasattr(model, "classify") and not can(model, Embeds))
+        return OwnClasses if means_to_classify else cls
 
     @classmethod
     def labels(cls, sample: Sample) -> dict[str, Any]:
@@ -51,3 +67,44 @@ class Classification(ChoiceTask):
     def scores(self, runner: Runner, cases: Sequence[Case]) -> Callable[[Seen], Tensor]:
         classes = self.class_embeddings
         return lambda seen: seen.embedding @ classes.T
+
+
+class OwnClasses(Classification):
+    """For a model that has its own classes and scores, such as a linear head or a threshold."""
+
+    needs = (Classifies,)
+
+    @classmethod
+    def check_data(cls, model: Any, data: Dataset) -> None:
+        names = list(map(str, model.classes))
+        if len(set(names)) != len(names) or len(names) < 2 or isinstance(model.classes, str):
+            raise InputError(
+                f"a classifier's classes must be two or more names, all different, and are {first_few(names)}. "
+                "For a yes-or-no decision, give the threshold as the score of a second class."
+            )
+        for label in sorted({sample.label for sample in data if sample.label is not None} - {*names}):
+            raise InputError(f"the data has the label {label!r}, and the model's classes are {first_few(names, 20)}.")
+
+    @classmethod
+    def shared_labels(cls, data: Dataset) -> dict[str, Any]:
+        return {"classes": data.classes}
+
+    def __init__(self, data: Dataset, gallery: Gallery, k: int, kinds: Sequence[str]) -> None:
+        super().__init__(data, gallery, k, kinds)
+        # Scores may be logits, cosines or anything else, and the searches need to know their scale.
+        leading = gallery.seen(range(min(IMAGES_FOR_THE_SCALE, len(data)))).embedding.topk(2).values
+        lead = float((leading[:, 0] - leading[:, 1]).mean()) or USUAL_LEAD
+        self.rule = Rule(k, 2.0 ** round(log2(USUAL_LEAD / lead)))
+
+    @cached_property
+    def answers(self) -> Sequence[str]:
+        return sorted(map(str, self.judge.model.classes))
+
+    def encode_gallery(self, samples: Sequence[int]) -> None:
+        self.gallery.complete(samples)
+
+    def answer_embeddings(self, query: QueryId) -> None:
+        return None
+
+    def scores(self, runner: Runner, cases: Sequence[Case]) -> Callable[[Seen], Tensor]:
+        return lambda seen: seen.embedding

@@ -64,6 +64,15 @@ class Contest:
     def __getitem__(self, rows: Tensor) -> "Contest":
         return Contest(self.right[rows], self.wrong[rows], self.rivals[rows])
 
+    def with_gradient_of(self, guide: "Contest") -> "Contest":
+        """These scores, each of which moves as another model's score for the same answer does."""
+        right, wrong = ((each - each.detach()).where(each.isfinite(), 0) for each in (guide.right, guide.wrong))
+        return Contest(self.right + right, self.wrong + self.of_our_rivals(guide, wrong), self.rivals)
+
+    def of_our_rivals(self, other: "Contest", values: Tensor) -> Tensor:
+        """From a finite value for each of the other's rivals, to one for each of ours. It is 0 where it has none."""
+        return ((self.rivals[:, :, None] == other.rivals[:, None]) * values[:, None]).sum(2)
+
     @classmethod
     def join(cls, parts: Sequence["Contest"]) -> "Contest":
         width = max(part.right.shape[1] for part in parts)

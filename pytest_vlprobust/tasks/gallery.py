@@ -11,7 +11,7 @@ from torch import Tensor
 from pytest_vlprobust.errors import InconclusiveError, no_verdict
 from pytest_vlprobust.progress import progress
 from pytest_vlprobust.runtime.devices import total_memory
-from pytest_vlprobust.runtime.pixels import Pixels, as_pixels, input_size
+from pytest_vlprobust.runtime.pixels import Pixels, input_size
 from pytest_vlprobust.runtime.runner import Runner, Seen, batched
 from pytest_vlprobust.tasks.shared_work import SharedWork
 
@@ -47,7 +47,7 @@ class Gallery:
     def _encode(self, positions: Sequence[int]) -> Seen:
         images = torch.empty(len(positions), 3, *input_size(self.pixels.model), device=self.judge.device)
         if rows := [row for row, position in enumerate(positions) if position in self.replaced]:
-            images[rows] = as_pixels([self.replaced[positions[row]]() for row in rows], images.device)
+            images[rows] = torch.cat([self.pixels.served(self.replaced[positions[row]]()) for row in rows])
         if rows := [row for row, position in enumerate(positions) if position not in self.replaced]:
             images[rows] = self.pixels([positions[row] for row in rows])
         seen = self.judge.see(images)

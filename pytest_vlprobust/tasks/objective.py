@@ -29,6 +29,8 @@ class Objective(ABC):
     loss_scale = 1.0
     draws = 1
     """How many gradients to average, for a model whose outputs are random."""
+    judges_noise = 0.0
+    """How far a margin may move when the model under test is run in another batch, or on another machine."""
 
     @property
     def batch_size(self) -> int:

@@ -33,7 +33,7 @@ class Texts(NamedTuple):
 class Retrieval(Task):
     name = "retrieval"
     query_kinds = ("TR", "IR")
-    kinds_answered_by_images = ("IR",)
+    kinds_answered_by_images = kinds_with_fixed_rivals = ("IR",)
     ranks = True
     text_noun = "caption"
     swaps_both_ways = False

@@ -22,8 +22,12 @@ class TaskObjective(Objective):
     cases: Sequence[Case]
     clean: Mapping[QueryId, Outcome]
     search: Runner
-    """The model that gives the gradients, perhaps at a lower precision. The judge is the task's."""
+    """The model that gives the gradients, perhaps at a lower precision."""
     float32_search: Runner
+    judge_sees: Runner
+    """The model under test, as the attacked images reach it."""
+    most_images: int | None = None
+    """Set where the images are larger than the model's own."""
     draws: int = 1
 
     def __post_init__(self) -> None:
@@ -33,7 +37,7 @@ class TaskObjective(Objective):
 
     @property
     def batch_size(self) -> int:
-        return self.search.batch.images
+        return min(self.search.batch.images, self.most_images or self.search.batch.images)
 
     def queries(self, case: Case) -> list[QueryId]:
         return self.task.queries(case)
@@ -44,7 +48,7 @@ class TaskObjective(Objective):
 
     @torch.no_grad()
     def judge(self, cases: Sequence[Case], images: Tensor) -> list[dict[QueryId, Outcome]]:
-        return self.task.outcomes(cases, self.task.judge.see(images))
+        return self.task.outcomes(cases, self.judge_sees.see(images))
 
     def name_of(self, case: Case) -> str:
         return self.task.data[case.sample].id
@@ -56,7 +60,7 @@ class TaskObjective(Objective):
         return self.task.targets(query, self.clean[query], count)
 
     def can_move_rivals(self, query: QueryId) -> bool:
-        return query.kind not in self.task.kinds_answered_by_images
+        return query.kind not in self.task.kinds_with_fixed_rivals
 
     def in_float32(self) -> Self:
         return replace(self, search=self.float32_search)

@@ -54,6 +54,8 @@ class Threat(ABC):
     """The share of a radius at which other searches first try to beat it."""
     is_norm: ClassVar[bool] = True
     """Whether half a change has half its distance. Only then is there a radius to seek."""
+    bounds_each_value: ClassVar[bool] = False
+    """Whether a change keeps its distance when it is enlarged to more pixels."""
 
     @classmethod
     def parse(cls, eps: object, quantize: bool) -> Self:

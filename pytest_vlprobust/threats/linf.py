@@ -16,6 +16,7 @@ class Linf(Threat):
     name = LINF
     default_eps = 2 / LEVELS
     default_ceiling = 8 / LEVELS
+    bounds_each_value = True
 
     @classmethod
     def parse(cls, eps: object, quantize: bool) -> Self:

@@ -1,6 +1,7 @@
 """The attacks, against closed forms and on the small trained models."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import nn
 from pytest_vlprobust import Dataset, InputError, RobustnessError, Sample, evaluate, load_model
 from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.attacks.auto import Auto
-from pytest_vlprobust.runtime.pixels import resize, visible_window
+from pytest_vlprobust.runtime.geometry import visible_window
+from pytest_vlprobust.runtime.pixels import preprocess, resize
 from pytest_vlprobust.tasks.retrieval import Retrieval
 from tests import tiny, toys
 from tests.tiny import TASKS, scenes
@@ -306,7 +308,7 @@ def test_work_grows_in_step_with_one_images_captions(attack, monkeypatch):
     [(ImageOps.fit, (100, 0, 200, 200)), (ImageOps.pad, (0, -100, 400, 400)), (Image.Image.resize, (0, 0, 400, 200))],
 )
 def test_the_part_of_an_image_that_the_model_is_shown(fit, window):
-    assert visible_window(fitting(fit), (400, 200)) == pytest.approx(window, abs=3)
+    assert visible_window(partial(preprocess, fitting(fit)), (400, 200)) == pytest.approx(window, abs=1)
 
 
 def fitting(fit):

@@ -166,7 +166,7 @@ def test_reranked_recall():
 def scenes_to_ground():
     """The reference made up an original size for each image, so a blank of that size stands for its pixels."""
     model = golden.model("retrieval", "grounding")
-    model.preprocess = lambda blank: INPUTS["images"][blank.getpixel((0, 0))[0] % COUNT]
+    model.preprocess = lambda blank: INPUTS["images"][(blank.getpixel((0, 0))[0] - blank.getpixel((0, 0))[1]) % COUNT]
     samples = [
         Sample(
             str(row),

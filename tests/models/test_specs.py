@@ -45,7 +45,7 @@ def broken():
         ("py:nowhere.models:build", "no module 'nowhere.models'"),
         ("py:my_zoo:biuld", "Did you mean 'build'"),
         ("py:my_zoo:needs_a_path", "missing a required argument"),
-        ("py:my_zoo:needs_a_path:x", "returned NoneType"),
+        ("py:my_zoo:needs_a_path:x", "the model is a NoneType"),
     ],
 )
 def test_a_bad_spec_is_named(zoo, spec, message):
@@ -64,7 +64,7 @@ def zoo(tmp_path, monkeypatch):
 
 def test_a_factory_in_the_working_directory_gets_its_whole_argument(zoo):
     model = load_model("py:my_zoo:build:C:/a")
-    assert (model.in_features, model.weight.dtype, model.training) == (4, torch.float32, False)
+    assert (model.in_features, model.weight.dtype, model.training) == (4, torch.float16, False)
 
 
 def test_the_users_own_errors_keep_their_traceback(zoo, tmp_path):

@@ -15,7 +15,7 @@ from pytest_vlprobust.errors import InputError, unknown
 
 ROLES = ("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split")
 # Where the content leaves a column in doubt, it is taken for what the task reads.
-ROLE_READ_BY = {"retrieval": "caption", "classification": "label"}
+ROLE_READ_BY = {"retrieval": "caption", "classification": "label", "image-search": "group"}
 ROWS_LOOKED_AT = 200
 ADVICE = "Say which column holds what with --vlp-columns (columns= in Python)"
 MOST_WORDS_IN_A_CLASS = 2
@@ -99,6 +99,8 @@ def name_columns(
     if "image" not in given and (image := _image_column(cells, renamed, are_images)):
         renamed = _as_given(keys, {**given, "image": image})
     known = recognise(tuple(name for key in keys if (name := renamed.get(key, key))))
+    if wanted == "group" and known.group:
+        return Names(renamed)
     unread = {key: values for key, values in cells.items() if values and key not in renamed and key not in known.read}
     has_labels = known.label or known.hypotheses or known.phrases
     flags = tuple(

@@ -115,7 +115,7 @@ class DatasetBuilder:
         self._account_for_splits()
         if not any(self._labels.values()):
             raise InputError(
-                f"{self.origin} holds no captions, class labels, hypotheses or phrases with boxes. {ADVICE}."
+                f"{self.origin} holds no captions, class labels, groups, hypotheses or phrases with boxes. {ADVICE}."
             )
         self._follow_side_files()
         self._find_named_images()

@@ -94,7 +94,7 @@ def _read_files(folder: Path, subfolders: list[str], builder: DatasetBuilder) ->
     elif not caption_files and any(file.suffix == ".parquet" for file in files):
         return read_hugging_face(str(folder), builder)
     classes = {image.relative_to(folder).parts[0] for image in images}.intersection(subfolders)
-    has_classes = len(classes) > 1 and (not caption_files or builder.wanted_role == "label")
+    has_classes = len(classes) > 1 and (not caption_files or builder.wanted_role in ("label", "group"))
     if not images or not (caption_files or has_classes):
         others = [str(file.relative_to(folder)) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
         raise InputError(

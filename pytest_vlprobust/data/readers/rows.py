@@ -70,7 +70,7 @@ class Labels:
     group: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.captions or self.hypotheses or self.phrases or self.label)
+        return bool(self.captions or self.hypotheses or self.phrases or self.label or self.group)
 
     def add(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
         if columns.is_entailment:
@@ -79,7 +79,9 @@ class Labels:
             self._add_phrase(row, columns, note)
         elif columns.texts:
             self.captions += _texts(row, columns, note)
-        elif not (columns.label or columns.hypotheses or columns.phrases) and len(row) > len(columns.read):
+        elif not (columns.label or columns.hypotheses or columns.phrases or columns.group) and len(row) > len(
+            columns.read
+        ):
             note("Rows in which no key names a text or a label")
         if columns.label and not columns.is_entailment:
             self.label = _only(self.label, _one_class(row[columns.label]), "label")

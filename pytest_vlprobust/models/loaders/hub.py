@@ -49,8 +49,10 @@ def loading(source: object) -> Iterator[None]:
         raise InputError(f"cannot load {source}: {first_line(error)}") from error
 
 
-def load_pretrained(model_class: Any, name: str, unused: Collection[str] = (), revision: str | None = None) -> Any:
-    """A transformers model in float32 and eval mode, with every weight taken from the checkpoint.
+def load_pretrained(
+    model_class: Any, name: str, unused: Collection[str] = (), revision: str | None = None, dtype: Any = torch.float32
+) -> Any:
+    """A transformers model in eval mode, with every weight taken from the checkpoint.
 
     `unused` lists the prefixes of weights that the checkpoint may hold and the model need not read.
     """
@@ -58,7 +60,7 @@ def load_pretrained(model_class: Any, name: str, unused: Collection[str] = (), r
         model_class.from_pretrained,
         name,
         revision=revision,
-        dtype=torch.float32,
+        dtype=dtype,
         trust_remote_code=False,
         key_mapping={r"^module\.": "", r"^_orig_mod\.": ""},  # Saved while wrapped for training.
         output_loading_info=True,

@@ -9,6 +9,7 @@ from types import ModuleType
 from torch import nn
 
 from pytest_vlprobust.errors import InputError, unknown
+from pytest_vlprobust.models.not_torch import as_module
 
 
 def load_factory(target: str) -> nn.Module:
@@ -30,10 +31,10 @@ def load_factory(target: str) -> nn.Module:
     except TypeError as error:
         raise InputError(f"cannot call py:{target}: {error}. Write py:MODULE:FACTORY[:ARG].") from error
     model = factory(*arguments)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"py:{target} returned {type(model).__name__}. It must return a torch.nn.Module.")
-    model.float().cpu().eval()
-    return model
+    try:
+        return as_module(model).cpu().eval()
+    except InputError as error:
+        raise InputError(f"py:{target}: {error}") from None
 
 
 def _import(name: str) -> ModuleType:
