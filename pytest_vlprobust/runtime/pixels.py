@@ -115,7 +115,7 @@ class Pixels:
         return self.levels(positions)
 
     def to_search(self, positions: Sequence[int], in_blocks: bool) -> Tensor:
-        """The levels that a search starts from. With `in_blocks`, one may stand for a square of a large image."""
+        """The levels that a search starts from. With `in_blocks`, one may stand for a block of a large image."""
         return self.levels(positions)
 
     def as_witness(self, position: int, changed: NDArray[Any]) -> NDArray[Any]:

@@ -3,11 +3,13 @@
 It resizes as the path does, and then passes each band of frequencies, and each colour, as much as the path was seen to.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pytest_vlprobust.runtime.geometry import Axis
@@ -32,17 +34,23 @@ def _box(gap: Tensor, width: float) -> Tensor:
     return ((width + 1) / 2 - gap).clamp(0, 1)
 
 
-def _resizing(kernel: Callable[[Tensor, float], Tensor], axis: Axis, length: int, block: int) -> Tensor:
-    """The matrix from an image's `length` blocks of pixels to the model's pixels, along one axis."""
-    centres = (axis.start + (torch.arange(axis.count) + 0.5) * axis.step)[:, None] / block
-    weights = kernel((torch.arange(length) + 0.5 - centres).abs(), max(abs(axis.step) / block, 1))
-    return weights / weights.sum(1, keepdim=True).clamp(min=1e-3) * ((centres > 0) & (centres < length))
+def _resizing(kernel: Callable[[Tensor, float], Tensor], axis: Axis, blocks: NDArray[Any]) -> Tensor:
+    """The matrix from an image's blocks, which have these lengths, to the model's pixels, along one axis."""
+    length, centres = int(blocks.sum()), (axis.start + (torch.arange(axis.count) + 0.5) * axis.step)[:, None]
+    weights = kernel((torch.arange(length) + 0.5 - centres).abs(), max(abs(axis.step), 1))
+    weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-3) * ((centres > 0) & (centres < length))
+    return torch.from_numpy(np.add.reduceat(weights.numpy(), blocks.cumsum() - blocks, 1))
 
 
-def fit_stand_in(path: Path, image: Tensor, axes: tuple[Axis, Axis], block: int) -> tuple["StandIn", float]:
-    """At this 1 x 3 x H x W image. With the cosine between prediction and truth, for a change it was not fitted to."""
-    sides = list(zip(axes[::-1], image.shape[2:], strict=True))
-    plain = [StandIn(*(_resizing(kernel, *side, block).to(image) for side in sides)) for kernel in (_bicubic, _box)]
+def fit_stand_in(
+    path: Path, image: Tensor, axes: Sequence[Axis], blocks: Sequence[NDArray[Any]]
+) -> tuple["StandIn", float]:
+    """At this 1 x 3 x H x W image. With the cosine between prediction and truth, for a change it was not fitted to.
+
+    `axes` and `blocks` go down and then across.
+    """
+    sides = list(zip(axes, blocks, strict=True))
+    plain = [StandIn(*(_resizing(kernel, *side).to(image) for side in sides)) for kernel in (_bicubic, _box)]
     fitting, checking = (_probe(plain[0], path, image, levels) for levels in (FITTED_AT, CHECKED_AT))
     fitted = [each.fitted(*fitting) for each in plain]
     change, seen = checking

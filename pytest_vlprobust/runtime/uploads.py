@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from math import ceil, prod, sqrt
+from math import prod
 from threading import Lock
 from typing import Any
 
@@ -24,10 +24,10 @@ from pytest_vlprobust.units import LEVELS
 
 Pipeline = Callable[[Image.Image], Image.Image]
 
-# A search holds some 25 float copies of an image, so a larger one is changed in squares of several pixels.
+# A search holds some 25 float copies of an image, so a larger one is changed in blocks of several pixels.
 PIXELS_SEARCHED = 1_000_000
-MOST_PIXELS_SEARCHED = 4_000_000
-LEAST_BLOCKS_FOR_A_MODEL_PIXEL = 3
+BLOCKS_FOR_A_MODEL_PIXEL = 3
+MOST_PIXELS_WITHOUT_BLOCKS = 4_000_000
 REPEATS = 8
 LEAST_AGREEMENT = 0.6
 RANDOM = (
@@ -88,16 +88,14 @@ class Uploads(Pixels):
         return torch.stack([torch.from_numpy(self._upload(position).whole) for position in positions])
 
     def to_search(self, positions: Sequence[int], in_blocks: bool) -> Tensor:
-        uploads = list(map(self._upload, positions))
-        levels = torch.stack([torch.from_numpy(each.coarse if in_blocks else each.whole) for each in uploads])
-        if prod(levels.shape[2:]) > MOST_PIXELS_SEARCHED:
-            sample = self.data[positions[0]]
-            raise InputError(
-                f"{sample.id!r} has {prod(image_size(sample.image)):,} pixels. With a pipeline, the limit is "
-                f"{MOST_PIXELS_SEARCHED:,} for L2, for patches, and for a crop that is not scaled down. "
-                "Use smaller images."
-            )
-        return levels
+        for sample in () if in_blocks else map(self.data.__getitem__, positions):
+            if (count := prod(image_size(sample.image))) > MOST_PIXELS_WITHOUT_BLOCKS:
+                raise InputError(
+                    f"{sample.id!r} has {count:,} pixels. With a pipeline, the limit is "
+                    f"{MOST_PIXELS_WITHOUT_BLOCKS:,} for any budget but L-infinity. Use smaller images."
+                )
+        uploads = map(self._upload, positions)
+        return torch.stack([torch.from_numpy(each.coarse if in_blocks else each.whole) for each in uploads])
 
     def as_witness(self, position: int, changed: NDArray[Any]) -> NDArray[Any]:
         return self._upload(position).spread(changed)
@@ -126,25 +124,38 @@ class _Upload:
         self._last_served: dict[str, Tensor] = {}
         self._stand_ins: dict[bool, tuple[StandIn, float]] = {}
 
+    @property
+    def _axes(self) -> tuple[Axis, Axis]:
+        """Down and across."""
+        if (axes := self.uploads.axes(self._image.size)) is None:
+            raise InconclusiveError(no_verdict(UNFOLLOWED))
+        return axes[1], axes[0]
+
     @cached_property
-    def _block(self) -> int:
-        """The side of a square of pixels that change together."""
-        wanted = ceil(sqrt(prod(self._image.size) / PIXELS_SEARCHED))
-        axes = self.uploads.axes(self._image.size) if wanted > 1 else None
-        finest = min(abs(axis.step) for axis in axes) / LEAST_BLOCKS_FOR_A_MODEL_PIXEL if axes else wanted
-        return max(min(wanted, round(finest)), 1)
+    def _blocks(self) -> list[NDArray[Any]]:
+        """Down and across, the lengths of the blocks. They line up with the model's pixels, so little is lost."""
+        lengths = []
+        for axis, length in zip(self._axes, self.whole.shape[1:], strict=True):
+            edges = np.linspace(0, axis.count, axis.count * BLOCKS_FOR_A_MODEL_PIXEL + 1) * axis.step + axis.start
+            lengths.append(np.diff(np.unique([0, *edges.round().clip(0, length).astype(int), length])))
+        return lengths
 
     @cached_property
     def coarse(self) -> NDArray[Any]:
-        """The mean of each square."""
-        return _levels(self._image.reduce(self._block))
+        """The mean of each block."""
+        if prod(self._image.size) <= PIXELS_SEARCHED:
+            return self.whole
+        sums = self.whole
+        for axis, blocks in enumerate(self._blocks, 1):
+            sums = np.add.reduceat(sums, blocks.cumsum() - blocks, axis, np.uint32)
+        means: NDArray[Any] = np.rint(sums / np.outer(*self._blocks)).astype(np.uint8)
+        return means
 
     def spread(self, changed: NDArray[Any]) -> NDArray[Any]:
-        """The upload in which each pixel has moved as its square did."""
+        """The upload in which each pixel has moved as its block did."""
         if changed.shape == self.whole.shape:
             return changed
-        (_, height, width), block = self.whole.shape, self._block
-        moved = (changed.astype(np.int16) - self.coarse).repeat(block, 2)[:, :, :width].repeat(block, 1)[:, :height]
+        moved = (changed.astype(np.int16) - self.coarse).repeat(self._blocks[1], 2).repeat(self._blocks[0], 1)
         moved += self.whole
         spread: NDArray[Any] = moved.clip(0, LEVELS, out=moved).astype(np.uint8)
         return spread
@@ -170,12 +181,11 @@ class _Upload:
     def _stand_in(self, in_blocks: bool) -> tuple[StandIn, float]:
         """With how well it predicts the real steps."""
         if in_blocks not in self._stand_ins:
-            if (axes := self.uploads.axes(self._image.size)) is None:
-                raise InconclusiveError(no_verdict(UNFOLLOWED))
-            levels, block = (self.coarse, self._block) if in_blocks else (self.whole, 1)
+            levels = self.coarse if in_blocks else self.whole
+            blocks = self._blocks if in_blocks else [np.ones(length, int) for length in levels.shape[1:]]
             image = self.uploads.on_device(torch.from_numpy(levels)[None])
             with torch.no_grad():
-                self._stand_ins[in_blocks] = fit_stand_in(self._real, image, axes, block)
+                self._stand_ins[in_blocks] = fit_stand_in(self._real, image, self._axes, blocks)
         return self._stand_ins[in_blocks]
 
     def doubt(self) -> str | None:

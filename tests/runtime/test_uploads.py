@@ -88,9 +88,9 @@ def test_a_large_upload_is_searched_in_blocks_and_judged_whole(monkeypatch):
     monkeypatch.setattr(uploads, "PIXELS_SEARCHED", 3000)
     data = enlarged(enlarged(toys.data(COUNT)))
     check_is_exact(result := evaluate(MODEL, data, pipeline=shrink, **GATE), data, shrink)
-    monkeypatch.setattr(uploads, "MOST_PIXELS_SEARCHED", 10_000)
+    monkeypatch.setattr(uploads, "MOST_PIXELS_WITHOUT_BLOCKS", 10_000)
     assert evaluate(MODEL, data, pipeline=shrink, **GATE).asr == result.asr
-    with pytest.raises(InputError, match="the limit is 10,000 for L2"):
+    with pytest.raises(InputError, match="the limit is 10,000 for any budget but"):
         evaluate(MODEL, data, pipeline=shrink, attack="margin", norm="l2")
 
 
