@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 import ray
 import torch
+from PIL import ImageOps
 from ray.cluster_utils import Cluster
 from ray.util import placement_group
 
@@ -83,6 +84,11 @@ def main(folder):
         cluster.add_node(**small)
         on_ray = {"ray": cluster.address, "cache_dir": folder / "cache"}
         found["two nodes"] = outcomes(evaluate(Fragile(folder), data, **SETTINGS | on_ray))
+        shipped = SETTINGS | {"surrogate": toys.Linear(), "pipeline": ImageOps.autocontrast, "samples": 4}
+        found["an export behind a pipeline"] = [
+            outcomes(evaluate(toys.Exported(toys.Linear()), data, ray=each, **shipped))
+            for each in (None, cluster.address)
+        ]
         # Ray takes our word for these GPUs, so where the actors are placed can be seen with none.
         cluster.add_node(**small | {"num_cpus": 2, "num_gpus": 2})
         (on_gpus := folder / "gpus").mkdir()

@@ -47,7 +47,8 @@ def _measure(serve: Serve, size: tuple[int, int], axis: int) -> Axis | None:
             return None
         places = (centres + (seen * torch.exp(-1j * tau * centres / period)).angle() * period / tau)[shown]
         step, start = np.polyfit(shown.numpy() + 0.5, places.numpy(), 1).tolist()
-        centres, period = start + (torch.arange(len(seen)) + 0.5) * step, max(FINE_PERIOD * abs(step), length / 16)
+        centres = start + (torch.arange(len(seen)) + 0.5) * step
+        period = min(max(FINE_PERIOD * abs(step), length / 16), length / 2)
     if abs(step) * len(shown) < 1 or (places - centres[shown]).std() > max(abs(step), 1) / 2:
         return None
     return Axis(start, step, len(seen))

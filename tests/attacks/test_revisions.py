@@ -26,6 +26,8 @@ CAPTIONS = [
     "A man rides his red bicycle",
 ]
 CASES = {name: {"attack": name} for name in pytest_vlp_attacks()} | {"auto, cut short": {"max_steps": 400}}
+# Over a thousand random choices, the last bits of a sum would tip one.
+CASES["square"]["queries"] = 12
 
 
 class Smooth(toys.Linear):

@@ -1,5 +1,7 @@
 """`craft`, and the named attacks on a plain classifier."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -76,3 +78,21 @@ def test_attacks_run_on_any_function_that_gives_logits(layer, threat, dual):
     problem = Problem(ClassScores(layer, IMAGES, labels), IMAGES, threat(eps))
     Auto(max_steps=400).run(problem)
     assert [not problem.is_standing(query) for query in problem.objective.clean] == (exact < eps).tolist()
+
+
+def test_a_radius_is_found_where_only_the_descents_own_images_break_the_model():
+    """A long descent on a transformer ends in a valley that narrow. SigLIP's did, in float32."""
+    leads, visited = torch.linspace(0.2, 1, len(IMAGES)) / 255, set()
+
+    def logits(images):
+        keys = [image.detach().numpy().tobytes() for image in images]
+        visited.update(keys if images.requires_grad else ())
+        nearest = torch.cdist(images.flatten(1), IMAGES.flatten(1)).argmin(1)
+        left = 1 - (images - IMAGES[nearest]).mean((1, 2, 3)) / leads[nearest]
+        in_valley = torch.tensor([key in visited for key in keys])
+        return torch.stack([10 * left.where(in_valley, left.clamp(min=0.7)), 0 * left], 1)
+
+    problem = Problem(ClassScores(logits, IMAGES, torch.zeros(len(IMAGES), dtype=torch.long)), IMAGES, Linf(8 / 255))
+    with patch.object(Radius, "_challenge"), patch.object(Radius, "_beaten", return_value=[]):
+        Radius(steps=30).run(problem)
+    assert list(map(problem.radius, problem.objective.clean)) == pytest.approx(leads.tolist(), rel=0.03)
