@@ -72,7 +72,6 @@ def unlikeness(under_test: Task, surrogate: Task, queries: Sequence[Query]) -> s
         for noisy in range(2, len(images)):
             our_change, change = _changes_of_leads(ours[0], ours[noisy], theirs[0], theirs[noisy])
             moved, unexplained = moved + float(change @ change), unexplained + float((our_change - change).norm() ** 2)
-    print("LIKENESS", lost / margins, sqrt(unexplained / moved))
     if abs(lost) > MOST_LOST_IN_TRANSFER * margins:
         how = f"the attack moved their margins by amounts that differ by {abs(lost) / margins:.0%} of the margins"
     elif not unexplained < MOST_UNEXPLAINED**2 * moved:
