@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.dual_adapter import DualAdapter
 from pytest_vlprobust.models.hf_processors import ProcessorSteps
-from pytest_vlprobust.models.tokenising import Tokenize, decoded, keeps_words_apart, memoised
+from pytest_vlprobust.models.hf_tokenizer import DualTokenizer
+from pytest_vlprobust.models.tokenising import Tokenize, keeps_words_apart, memoised
 from pytest_vlprobust.runtime import twin
 
 _WITH_TWINS = ("clip", "siglip")
@@ -35,19 +36,10 @@ class TransformersDual(DualAdapter):
         self._interpolates = (
             "interpolate_pos_encoding" in signature(model.vision_model.forward).parameters and is_resized
         )
-        is_siglip = config.text_config.model_type.startswith("siglip")
-        has_mask = "attention_mask" in tokenizer.model_input_names
-        self._encode = _Tokenizer(
-            tokenizer,
-            _longest_text(model, tokenizer),
-            # SigLIP reads its last position, and with no mask any tower reads the padding.
-            pads_fully=self._causal or is_siglip or not has_mask,
-            # SigLIP 2 was trained on lower case, and its releases name a tokenizer that keeps capitals.
-            lowers=is_siglip and type(tokenizer).__name__.startswith("Gemma"),
-        )
+        self._encode = DualTokenizer(model, tokenizer)
         self._ids: Tokenize | None = None
         # A mask makes no difference to a causal tower, and the released SigLIP tokenizers give none.
-        if (self._causal and tokenizer.padding_side == "right") or not has_mask:
+        if (self._causal and tokenizer.padding_side == "right") or not self._encode.has_mask:
             self._ids = memoised(self._encode.ids) if keeps_words_apart(tokenizer) else self._encode.ids
         self.eval()
 
@@ -55,7 +47,7 @@ class TransformersDual(DualAdapter):
         return self._steps.resized(image)
 
     def as_read(self, text: str) -> str:
-        return decoded(self._encode.tokenizer, self._encode.ids([text])[0].tolist())
+        return self._encode.as_read(text)
 
     def for_search(self, dtype: torch.dtype) -> Self | None:
         return super().for_search(dtype) if self.model.config.model_type in _WITH_TWINS else None
@@ -101,40 +93,6 @@ class TransformersDual(DualAdapter):
                 text.final_layer_norm,
                 self.model.text_projection if self._causal else text.head,
             )
-
-
-def _longest_text(model: Any, tokenizer: Any) -> int:
-    config = model.config.text_config
-    if model.config.model_type in _WITH_TWINS:
-        return int(config.max_position_embeddings)
-    # RoBERTa numbers its positions from after its padding token's id.
-    table = getattr(getattr(model.text_model, "roberta", model.text_model), "embeddings", None)
-    unused = table.padding_idx + 1 if table is not None and hasattr(table, "padding_idx") else 0
-    return int(min(getattr(config, "max_position_embeddings", 512) - unused, tokenizer.model_max_length))
-
-
-class _Tokenizer:
-    def __init__(self, tokenizer: Any, length: int, *, pads_fully: bool, lowers: bool) -> None:
-        self.tokenizer, self.lowers = tokenizer, lowers
-        # Padding on the right leaves each text as it would be on its own.
-        padding = {"padding": "max_length"} if pads_fully else {"padding": "longest", "padding_side": "right"}
-        self.options = padding | {"max_length": length, "truncation": True, "return_tensors": "pt"}
-
-    def __call__(self, texts: list[str]) -> Any:
-        return self.tokenizer([text.lower() for text in texts] if self.lowers else texts, **self.options)
-
-    def ids(self, texts: list[str]) -> Tensor:
-        ids: Tensor = self(texts)["input_ids"]
-        return ids
-
-    # SigLIP's tokenizer would pickle the path of its vocabulary, which another machine may not have.
-    def __getstate__(self) -> tuple[type, dict[str, Any], bool, dict[str, Any]]:
-        return type(self.tokenizer), vars(self.tokenizer), self.lowers, self.options
-
-    def __setstate__(self, state: tuple[type, dict[str, Any], bool, dict[str, Any]]) -> None:
-        kind, attributes, self.lowers, self.options = state
-        self.tokenizer = object.__new__(kind)
-        vars(self.tokenizer).update(attributes)
 
 
 def _probe_pool(head: Any) -> twin.ProbePool:

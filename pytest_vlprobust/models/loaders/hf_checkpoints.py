@@ -15,8 +15,8 @@ from pytest_vlprobust.models.loaders.hub import from_hub, load_pretrained, load_
 from pytest_vlprobust.models.loaders.weight_files import check_keys
 
 # These have a dual encoder's methods, but they give tokens, or embeddings that the model was not trained to compare.
-_NOT_DUAL = ("blip-2", "flava", "owlv2", "owlvit")
-_TOKENIZER_FILES = (
+_NOT_DUAL = ("blip", "blip-2", "flava", "owlv2", "owlvit")
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",
@@ -24,7 +24,7 @@ _TOKENIZER_FILES = (
     "spiece.model",
     "tokenizer.model",
 )
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class _Source(NamedTuple):
@@ -44,11 +44,8 @@ def load_transformers(name: str) -> nn.Module:
         if Path(name).is_dir() or not str(error).startswith(f"cannot load {name}"):
             raise
         raise InputError(f"there is no folder {Path(name).absolute()}, and as a hub id: {error}") from error
-    tokenizer = load_tokenizer(*_holder(_Source(name), base, _TOKENIZER_FILES, "tokenizer"))
-    holder = _holder(_Source(name), base, _PROCESSOR_FILES, "image processor")
-    processor = from_hub(
-        transformers.AutoImageProcessor.from_pretrained, holder.name, revision=holder.revision, trust_remote_code=False
-    )
+    tokenizer = load_tokenizer(*_holder(_Source(name), base, TOKENIZER_FILES, "tokenizer"))
+    processor = load_image_processor(*_holder(_Source(name), base, PROCESSOR_FILES, "image processor"))
     model = load_pretrained(model_class, weights.name, revision=weights.revision)
     if base:
         model = _merge_adapter(model, name)
@@ -87,16 +84,24 @@ def _model_class(name: str, revision: str | None) -> Any:
             f"{name} is a SigLIP 2 NaFlex model, whose input size varies with the image, and a gate needs one size. "
             "Use a fixed-resolution SigLIP 2, or wrap it for py:MODULE:FACTORY."
         )
-    class_name = "BlipForImageTextRetrieval" if kind == "blip" else MODEL_MAPPING_NAMES.get(str(kind))
-    model_class = getattr(transformers, str(class_name), None)
-    fits = kind == "blip" or (is_dual_encoder(model_class) and kind not in _NOT_DUAL)
-    if not fits or "AutoModel" in config.get("auto_map", {}):
+    model_class = transformers.BlipForImageTextRetrieval if kind == "blip" else dual_encoder_class(kind)
+    if model_class is None or "AutoModel" in config.get("auto_map", {}):
         found = "a model that needs its own code, which is never run" if "auto_map" in config else f"of type {kind!r}"
         raise InputError(
             f"{name} is {found}. hf: loads dual encoders, such as CLIP and SigLIP, and BLIP retrieval models. "
             "Use open_clip:hf-hub:ID for an open_clip repository, or py:MODULE:FACTORY for any other model."
         )
     return model_class
+
+
+def dual_encoder_class(kind: object) -> Any:
+    """The class for a config's `model_type`, or None if that is no dual encoder."""
+    model_class = getattr(transformers, str(MODEL_MAPPING_NAMES.get(str(kind))), None)
+    return model_class if is_dual_encoder(model_class) and kind not in _NOT_DUAL else None
+
+
+def load_image_processor(name: str, revision: str | None = None) -> Any:
+    return from_hub(transformers.AutoImageProcessor.from_pretrained, name, revision=revision, trust_remote_code=False)
 
 
 def _holder(source: _Source, base: _Source | None, files: tuple[str, ...], part: str) -> _Source:

@@ -1,5 +1,7 @@
 """The built-in model specs. Each library is imported only when a spec needs it."""
 
+from importlib.util import find_spec
+
 from torch import nn
 
 from pytest_vlprobust.errors import InputError, unknown
@@ -16,6 +18,7 @@ _FORMS = {
     "albef": "albef:FILE",
     "albef-lavis": "albef-lavis:FILE",
     "hf": "hf:ID_OR_DIR",
+    "onnx": "onnx:DIR[:VARIANT]",
     "open_clip": "open_clip:ARCH:TAG_OR_FILE",
     "py": "py:MODULE:FACTORY[:ARG]",
     "tcl": "tcl:FILE",
@@ -39,6 +42,12 @@ def pytest_vlp_load_model(spec: str, task: str) -> nn.Module:
         from pytest_vlprobust.models.loaders.hf_checkpoints import load_transformers
 
         return load_transformers(rest)
+    if scheme == "onnx":
+        if missing := [name for name in ("onnxruntime", "onnx") if find_spec(name) is None]:
+            raise InputError(f"{spec} needs {' and '.join(missing)}. Install this package with its `onnx` extra.")
+        from pytest_vlprobust.models.loaders.onnx_specs import load_onnx
+
+        return load_onnx(rest)
     if scheme == "open_clip":
         from pytest_vlprobust.models.loaders.open_clip_checkpoints import load_open_clip
 
