@@ -14,9 +14,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from pytest_vlprobust import evaluate
+from pytest_vlprobust import evaluate, load_model
 from pytest_vlprobust.errors import InputError
-from pytest_vlprobust.models import load_model
 from tests import toys
 from tests.models import dual_builders as build
 from tests.models.dual_builders import assert_same, embeddings
@@ -258,7 +257,11 @@ class TestTransformers:
         model, tokenizer, processor = build.hf_parts(kind)
         whole = transformers.CLIPProcessor if kind == "hf-clip" else transformers.SiglipProcessor
         spec = saved([model.to(dtype), whole(processor, tokenizer)], tmp_path)
-        assert_loads_as(spec, (model.float(), tokenizer, processor))
+        loaded = load_model(spec)
+        assert {weight.dtype for weight in loaded.parameters()} == {dtype}
+        assert all(torch.equal(ours, model.state_dict()[name]) for name, ours in loaded.model.state_dict().items())
+        result = evaluate(loaded, "sample", attack="margin", steps=1, samples=1, direction="TR", device="cpu")
+        assert "judged in" in str(result.notes)
 
     def test_a_trainer_run(self, tmp_path, parts):
         model, tokenizer, processor = parts

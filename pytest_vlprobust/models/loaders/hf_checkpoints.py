@@ -46,7 +46,8 @@ def load_transformers(name: str) -> nn.Module:
         raise InputError(f"there is no folder {Path(name).absolute()}, and as a hub id: {error}") from error
     tokenizer = load_tokenizer(*_holder(_Source(name), base, TOKENIZER_FILES, "tokenizer"))
     processor = load_image_processor(*_holder(_Source(name), base, PROCESSOR_FILES, "image processor"))
-    model = load_pretrained(model_class, weights.name, revision=weights.revision)
+    # An adapter is merged in float32, since half precision would round much of it away.
+    model = load_pretrained(model_class, weights.name, revision=weights.revision, dtype="float32" if base else "auto")
     if base:
         model = _merge_adapter(model, name)
     if model.config.model_type != "blip":
