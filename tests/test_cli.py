@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from pytest_vlprobust import cli, load_model
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language_models
 from tests import tiny
 from tests.tiny import scenes
 
@@ -132,15 +132,15 @@ def test_the_workflow_never_installs_by_bare_name(pytester, monkeypatch, tmp_pat
 
 
 @pytest.fixture
-def language_models(monkeypatch):
+def asked_for(monkeypatch):
     """The names asked for. The real ones take long to load."""
     asked = []
     for loader in ("MaskedLanguageModel", "InferenceModel"):
-        monkeypatch.setattr(language, loader, lambda name, device: asked.append(name))
+        monkeypatch.setattr(language_models, loader, lambda name, device: asked.append(name))
     return asked
 
 
-def test_prefetch_loads_what_markers_and_options_name_and_runs_no_test(pytester, language_models, capsys):
+def test_prefetch_loads_what_markers_and_options_name_and_runs_no_test(pytester, asked_for, capsys):
     labels = scenes.write("data", 2)
     pytester.makeini(f"[pytest]\nvlp_model = {tiny.PLAIN}\nvlp_compare = not-yet.json\naddopts = -n2")
     pytester.makepyfile(f"""
@@ -157,12 +157,12 @@ def test_prefetch_loads_what_markers_and_options_name_and_runs_no_test(pytester,
         f"data {labels.resolve()} for grounding",
         "language model our/bert",
     }
-    assert (language_models, Path("ran").exists()) == (["our/bert"], False)
+    assert (asked_for, Path("ran").exists()) == (["our/bert"], False)
 
 
-def test_prefetch_with_no_tests_follows_the_options(pytester, language_models):
+def test_prefetch_with_no_tests_follows_the_options(pytester, asked_for):
     assert cli.main(["prefetch", f"--vlp-model={tiny.PLAIN}"]) == 0
-    assert language_models == [language.MASKED_LM, *language.NLI_MODELS]
+    assert asked_for == [language_models.MASKED_LM, *language_models.NLI_MODELS]
 
 
 def test_prefetch_fails_on_what_it_cannot_get(pytester, capsys):

@@ -4,10 +4,10 @@ Each function takes what `evaluate` does, but for `attack`. It returns plain dat
 matplotlib figure and needs the `plots` extra.
 """
 
-from pytest_vlprobust.analysis.angles import Angles, perturbation_angles
-from pytest_vlprobust.analysis.conflicts import Conflicts, count_conflicts
-from pytest_vlprobust.analysis.panels import Panel, Panels, grad_cam_panels
-from pytest_vlprobust.analysis.sweep import AlphaSweep, sweep_alpha
+from pytest_vlprobust.analysis.alpha_sweep import AlphaSweep, sweep_alpha
+from pytest_vlprobust.analysis.embedding_angles import Angles, perturbation_angles
+from pytest_vlprobust.analysis.grad_cam_panels import Panel, Panels, grad_cam_panels
+from pytest_vlprobust.analysis.modality_conflicts import Conflicts, count_conflicts
 
 __all__ = [
     "AlphaSweep",

@@ -14,10 +14,10 @@ from pytest_vlprobust.errors import UnsupportedTaskError
 from pytest_vlprobust.families import Family
 from pytest_vlprobust.perturbations.base import Context, Perturbation, check_severity
 from pytest_vlprobust.perturbations.images import IMAGE_CORRUPTIONS, Typographic
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS
+from pytest_vlprobust.perturbations.language_models import MASKED_LM, NLI_MODELS
 from pytest_vlprobust.perturbations.synonyms import WordSwap
 from pytest_vlprobust.perturbations.typos import SLIPS, TYPING_SLIPS, TextEdit, Typo
-from pytest_vlprobust.runtime.pixels import to_levels, to_unit_range
+from pytest_vlprobust.runtime.model_input_images import to_levels, to_unit_range
 from pytest_vlprobust.tasks.base import Task
 
 REVISION = 1

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from pytest_vlprobust.attacks.gradient_loop import Loss, Optimiser, View, Walk, Watcher, ascend
 from pytest_vlprobust.errors import InconclusiveError, no_verdict
-from pytest_vlprobust.perturbations.words import words_changed
+from pytest_vlprobust.perturbations.swappable_words import words_changed
 from pytest_vlprobust.tasks.contest import Case, Outcome, QueryId
 from pytest_vlprobust.tasks.objective import Objective
 from pytest_vlprobust.threats.base import SLACK, Threat
@@ -187,7 +187,7 @@ class Problem:
         nearest: bool = False,
         queries: Sequence[Sequence[QueryId]] | None = None,
     ) -> list[dict[QueryId, Outcome]]:
-        """Have the float32 judge score inputs for these rows. Each query keeps its worst case as its witness.
+        """Have the judge score inputs for these rows. Each query keeps its worst case as its witness.
 
         That is the first that broke it or, with `nearest`, the one nearest to the clean image. Given the `queries`
         that each input is meant for, it may leave others unscored.

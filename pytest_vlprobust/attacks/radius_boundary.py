@@ -1,4 +1,4 @@
-"""From a direction to a radius, by the float32 judge."""
+"""From a direction to a radius, by the judge."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

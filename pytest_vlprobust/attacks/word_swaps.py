@@ -7,8 +7,8 @@ from itertools import islice
 import torch
 
 from pytest_vlprobust.attacks.problem import Problem
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
-from pytest_vlprobust.perturbations.words import Word, content_words
+from pytest_vlprobust.perturbations.language_models import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
+from pytest_vlprobust.perturbations.swappable_words import Word, content_words
 from pytest_vlprobust.tasks.contest import Case
 from pytest_vlprobust.tasks.objective import Harm
 

@@ -8,7 +8,7 @@ from pytest_vlprobust.attacks import Attacker, Traits, squares
 from pytest_vlprobust.attacks.word_swaps import Swapping, can_swap
 from pytest_vlprobust.gate.fixed_limits import least_clean
 from pytest_vlprobust.gate.measurement import Query
-from pytest_vlprobust.perturbations.words import content_words
+from pytest_vlprobust.perturbations.swappable_words import content_words
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import Outcome, QueryId

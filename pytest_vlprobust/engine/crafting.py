@@ -20,7 +20,7 @@ from pytest_vlprobust.engine.surrogate_checks import judges_noise
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.families import Family
 from pytest_vlprobust.runtime.devices import DTYPES, BatchSize, repeatable_kernels
-from pytest_vlprobust.runtime.pixels import as_pixels, to_levels
+from pytest_vlprobust.runtime.model_input_images import as_pixels, to_levels
 from pytest_vlprobust.runtime.runner import Runner, batched
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import Case, Outcome, QueryId

@@ -10,7 +10,7 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.engine.cache import Cache
 from pytest_vlprobust.engine.crafting import Chunk, Crafted, Crafter
 from pytest_vlprobust.engine.ray_cluster import crafting_on_ray
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language_models
 from pytest_vlprobust.progress import progress
 from pytest_vlprobust.runtime.devices import synchronize
 from pytest_vlprobust.runtime.fingerprints import digest, package_digest, setup_digest
@@ -42,7 +42,7 @@ class Dispatcher:
         prepared, chunks = self.prepared, self.crafter.chunks()
         label = f"{prepared.spec.attack_name} on {prepared.spec.task.name}"
         synchronize(prepared.device)
-        started = time.perf_counter() - language.seconds_loading()
+        started = time.perf_counter() - language_models.seconds_loading()
         with ExitStack() as stack, progress(label, sum(map(len, chunks)), "case") as advance:
             craft: Callable[[Sequence[Case]], Chunk] = self.crafter.craft
             if prepared.run.ray:
@@ -55,13 +55,13 @@ class Dispatcher:
                     receive(crafted)
                 self.doubts |= {prepared.data[case.sample].id: reason for case, reason in chunk.doubts.items()}
                 advance(len(cases))
-        self.seconds = time.perf_counter() - language.seconds_loading() - started
+        self.seconds = time.perf_counter() - language_models.seconds_loading() - started
         if self._cache and self._cache.failure:
             prepared.notes.append(self._cache.failure)
 
     def _key(self, cases: Sequence[Case]) -> str:
         pixels = self.prepared.pixels.levels([case.sample for case in cases])
-        helpers = list(map(language.helper_version, self.crafter.traits.helpers))
+        helpers = list(map(language_models.helper_version, self.crafter.traits.helpers))
         # What the model makes of these very cases, with their rivals, to within the noise of a batch's arithmetic.
         clean = [self.crafter.clean_outcomes[query] for case in cases for query in self.crafter.task.queries(case)]
         return digest(self._context, cases, pixels, helpers, [round(outcome.margin, 3) for outcome in clean])

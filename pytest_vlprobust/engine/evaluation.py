@@ -19,18 +19,18 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.engine.attack_checks import find_doubts, is_unsettled, too_poor_to_craft_on, words_unsearched
 from pytest_vlprobust.engine.crafting import Crafter
 from pytest_vlprobust.engine.dispatch import Dispatcher
-from pytest_vlprobust.engine.evidence import evidence_for
 from pytest_vlprobust.engine.gradient_masking import masking_where_searched
 from pytest_vlprobust.engine.gradient_probe import RANDOM
 from pytest_vlprobust.engine.input_checks import example_text
 from pytest_vlprobust.engine.prepared_model import PreparedModel, arrange, forget_galleries
+from pytest_vlprobust.engine.query_pictures import evidence_for
 from pytest_vlprobust.engine.scoring import Scoreboard
 from pytest_vlprobust.engine.surrogate_checks import REMEDY, check_fits, check_gives_gradients, unlikeness
 from pytest_vlprobust.errors import InconclusiveError, InputError, no_verdict
 from pytest_vlprobust.gate.measurement import Query
 from pytest_vlprobust.gate.result import Result
 from pytest_vlprobust.models import model_from
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language_models
 from pytest_vlprobust.runtime.devices import choose_device, device_kind
 from pytest_vlprobust.runtime.fingerprints import files_of, function_name, name_of
 from pytest_vlprobust.runtime.half_precision import NAMES, half_type
@@ -188,7 +188,7 @@ class Evaluation:
     def _load_helpers_needed_anyway(self, device: torch.device) -> None:
         """So that a missing download stops the run before its slow part."""
         if self.traits.family.is_fixed_recipe and self.settings["words"] and self.traits.helpers:
-            language.masked_language_model(self.traits.helpers[0], device)
+            language_models.masked_language_model(self.traits.helpers[0], device)
 
     def _unchanged_texts(self, queries: Sequence[Query]) -> Iterator[str]:
         if self.settings["words"] and self.traits.family.is_fixed_recipe:

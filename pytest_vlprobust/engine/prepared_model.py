@@ -27,7 +27,7 @@ from pytest_vlprobust.runtime.devices import DTYPES, BatchSize, choose_device, c
 from pytest_vlprobust.runtime.fingerprints import digest, loaded_from, setup_digest, weights_digest
 from pytest_vlprobust.runtime.half_precision import Feeding, feeding_that_works, half_type
 from pytest_vlprobust.runtime.isolation import Isolation
-from pytest_vlprobust.runtime.pixels import Pixels, input_size, resize
+from pytest_vlprobust.runtime.model_input_images import Pixels, input_size, resize
 from pytest_vlprobust.runtime.runner import Runner, batched
 from pytest_vlprobust.runtime.twin.copying import frozen_copy
 from pytest_vlprobust.runtime.uploads import pixels_for

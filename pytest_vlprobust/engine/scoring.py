@@ -15,7 +15,7 @@ from pytest_vlprobust.engine.witness_file import WitnessFile
 from pytest_vlprobust.errors import InconclusiveError, no_verdict
 from pytest_vlprobust.gate.measurement import Query, Witness
 from pytest_vlprobust.progress import progress
-from pytest_vlprobust.runtime.pixels import Pixels
+from pytest_vlprobust.runtime.model_input_images import Pixels
 from pytest_vlprobust.runtime.runner import Seen, batched
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import NOBODY, Case, Outcome, QueryId

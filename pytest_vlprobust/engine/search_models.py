@@ -13,7 +13,7 @@ from pytest_vlprobust.runtime.devices import DTYPES
 from pytest_vlprobust.runtime.int8_products import IntegerProducts
 from pytest_vlprobust.runtime.mixed_precision import mixed_precision
 from pytest_vlprobust.runtime.runner import Runner
-from pytest_vlprobust.runtime.straight_through import StraightThrough
+from pytest_vlprobust.runtime.straight_through_gradient import StraightThrough
 
 # The cosine with the model's own gradient. Half precision moves the forward pass too, and with it the gradient.
 LEAST_AGREEMENT = 0.7

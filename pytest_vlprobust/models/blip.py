@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.albef.fused import FusedBert
 from pytest_vlprobust.models.hf_processors import ProcessorSteps
-from pytest_vlprobust.models.tokenising import decoded
+from pytest_vlprobust.models.tokenising_by_word import decoded
 from pytest_vlprobust.runtime import twin
 
 PADDED_LENGTH = 35

@@ -11,7 +11,7 @@ from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.dual_adapter import DualAdapter
 from pytest_vlprobust.models.hf_processors import ProcessorSteps
 from pytest_vlprobust.models.hf_tokenizer import DualTokenizer
-from pytest_vlprobust.models.tokenising import Tokenize, keeps_words_apart, memoised
+from pytest_vlprobust.models.tokenising_by_word import Tokenize, keeps_words_apart, memoised
 from pytest_vlprobust.runtime import twin
 
 _WITH_TWINS = ("clip", "siglip")

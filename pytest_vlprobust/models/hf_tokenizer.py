@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_vlprobust.models.tokenising import decoded
+from pytest_vlprobust.models.tokenising_by_word import decoded
 
 
 class DualTokenizer:

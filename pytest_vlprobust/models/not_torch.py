@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.fingerprints import digest, setup_digest
-from pytest_vlprobust.runtime.pixels import input_size
+from pytest_vlprobust.runtime.model_input_images import input_size
 
 _TAKE_PIXELS = ("encode_image", "classify")
 

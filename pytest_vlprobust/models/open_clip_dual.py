@@ -16,7 +16,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.transforms import Compose, Normalize
 
 from pytest_vlprobust.models.dual_adapter import DualAdapter
-from pytest_vlprobust.models.tokenising import decoded, keeps_words_apart, memoised
+from pytest_vlprobust.models.tokenising_by_word import decoded, keeps_words_apart, memoised
 from pytest_vlprobust.runtime import twin
 
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 import torch
 
 from pytest_vlprobust.perturbations.base import Context
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
+from pytest_vlprobust.perturbations.language_models import MASKED_LM, NLI_MODELS, masked_language_model, meaning_filter
+from pytest_vlprobust.perturbations.swappable_words import content_words
 from pytest_vlprobust.perturbations.typos import TextEdit, starting_from
-from pytest_vlprobust.perturbations.words import content_words
 from pytest_vlprobust.runtime.runner import batched
 from pytest_vlprobust.validation import check_count
 

@@ -11,7 +11,7 @@ from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.data import load_data
 from pytest_vlprobust.errors import InputError, UnsupportedTaskError
 from pytest_vlprobust.models import load_model
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language_models
 from pytest_vlprobust.plugin import run_state
 from pytest_vlprobust.plugin.checked_options import CheckedOptions
 from pytest_vlprobust.plugin.collection import MARKER, is_ours
@@ -59,6 +59,6 @@ def _needs(gate: Gate, settings: CheckedOptions) -> Iterator[tuple[str, Callable
     if (data := gate.data or settings.data(spec.task.name)) != "sample":
         yield f"data {data} for {spec.task.name}", partial(load_data, data, task=spec.task.name, **settings.reading)
     if spec.words and spec.task.text_noun:
-        loaders = chain([language.MaskedLanguageModel], repeat(language.InferenceModel))
+        loaders = chain([language_models.MaskedLanguageModel], repeat(language_models.InferenceModel))
         for name, loader in zip(traits_of(spec.build_attack()).helpers, loaders, strict=False):
             yield f"language model {name}", partial(loader, name, torch.device("cpu"))

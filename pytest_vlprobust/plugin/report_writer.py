@@ -15,7 +15,7 @@ from pytest_vlprobust.plugin.missing_gates import MissingGates
 from pytest_vlprobust.plugin.options import REPORTS
 from pytest_vlprobust.plugin.run_state import RECORDS
 from pytest_vlprobust.printable_text import for_terminal, printable
-from pytest_vlprobust.report import destinations
+from pytest_vlprobust.report import report_paths
 from pytest_vlprobust.report.markdown import markdown_report
 from pytest_vlprobust.report.records import Findings, Record
 from pytest_vlprobust.report.terminal import summary_lines
@@ -43,7 +43,7 @@ class ReportWriter:
             given = {name: path for name in (*REPORTS, "save", "compare") if (path := settings.path(name))}
             self.waiting = {name: given[name] for name in REPORTS if name in given}
             with _as_usage_error():
-                destinations.check(given)
+                report_paths.check(given)
             self._begin([name for name in self.waiting if options.is_typed(self.config, name)])
 
     def _begin(self, names: list[str]) -> None:
@@ -51,7 +51,7 @@ class ReportWriter:
         for name in names:
             self.paths[name] = self.waiting.pop(name)
             with _as_usage_error():
-                destinations.write(name, self.paths[name], Findings([]))
+                report_paths.write(name, self.paths[name], Findings([]))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed and holds_gates(self.config, report):
@@ -76,7 +76,7 @@ class ReportWriter:
         findings = Findings(self.records, int(session.exitstatus))
         for name, path in self.paths.items():
             try:
-                destinations.write(name, path, findings)
+                report_paths.write(name, path, findings)
                 self.written.append(f"--vlp-{name} wrote {path}")
             except InputError as error:
                 self.problems.append(str(error))

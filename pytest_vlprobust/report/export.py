@@ -16,9 +16,9 @@ from pytest_vlprobust.engine.prepared_model import arrange
 from pytest_vlprobust.gate.measurement import Query
 from pytest_vlprobust.gate.result import Result
 from pytest_vlprobust.progress import progress
-from pytest_vlprobust.report.export_folder import store
+from pytest_vlprobust.report.export_folder_upkeep import store
 from pytest_vlprobust.report.pictures import as_image
-from pytest_vlprobust.runtime.pixels import Pixels
+from pytest_vlprobust.runtime.model_input_images import Pixels
 from pytest_vlprobust.runtime.uploads import pixels_for
 
 # Each may hold an upload of many megapixels.

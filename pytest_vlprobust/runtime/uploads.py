@@ -16,10 +16,10 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.data.images import image_size, open_image
 from pytest_vlprobust.errors import InconclusiveError, InputError, first_line, no_verdict
 from pytest_vlprobust.runtime.fingerprints import digest
-from pytest_vlprobust.runtime.geometry import Axis, measure_axes
-from pytest_vlprobust.runtime.pixels import Pixels, to_levels
+from pytest_vlprobust.runtime.model_input_images import Pixels, to_levels
+from pytest_vlprobust.runtime.preprocessing_geometry import Axis, measure_axes
 from pytest_vlprobust.runtime.runner import Runner
-from pytest_vlprobust.runtime.stand_in import StandIn, fit_stand_in
+from pytest_vlprobust.runtime.upload_stand_in import StandIn, fit_stand_in
 from pytest_vlprobust.units import LEVELS
 
 Pipeline = Callable[[Image.Image], Image.Image]

@@ -19,7 +19,7 @@ from pytest_vlprobust.perturbations.images import (
 )
 from pytest_vlprobust.perturbations.synonyms import WordSwap
 from pytest_vlprobust.perturbations.typos import Typo
-from pytest_vlprobust.strategies.draws import (
+from pytest_vlprobust.strategies.drawn_perturbations import (
     attacks,
     budgets,
     compositions,
@@ -30,7 +30,7 @@ from pytest_vlprobust.strategies.draws import (
     word_swaps,
 )
 from pytest_vlprobust.strategies.real_attacks import Attack
-from pytest_vlprobust.strategies.stability import assert_stable
+from pytest_vlprobust.strategies.stability_assertion import assert_stable
 
 __all__ = [
     "Attack",

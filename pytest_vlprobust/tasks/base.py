@@ -218,6 +218,6 @@ class Task(ABC):
         return self.margins(self.scorer(runner, cases)(seen))
 
     def outcomes(self, cases: Sequence[Case], seen: Seen) -> list[dict[QueryId, Outcome]]:
-        """The float32 judgement of each case."""
+        """The judgement of each case."""
         rows = self.rule.outcomes(self.scorer(self.judge, cases)(seen))
         return [{query: next(rows) for query in self.queries(case)} for case in cases]

@@ -11,7 +11,7 @@ from torch import Tensor
 from pytest_vlprobust.errors import InconclusiveError, no_verdict
 from pytest_vlprobust.progress import progress
 from pytest_vlprobust.runtime.devices import total_memory
-from pytest_vlprobust.runtime.pixels import Pixels, input_size
+from pytest_vlprobust.runtime.model_input_images import Pixels, input_size
 from pytest_vlprobust.runtime.runner import Runner, Seen, batched
 from pytest_vlprobust.tasks.shared_work import SharedWork
 

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from pytest_vlprobust.capabilities import Attends, Fuses, Matches
 from pytest_vlprobust.data.images import image_size
 from pytest_vlprobust.data.samples import Box, Sample
-from pytest_vlprobust.runtime.pixels import input_size, resize_matrix
+from pytest_vlprobust.runtime.model_input_images import input_size, resize_matrix
 from pytest_vlprobust.runtime.runner import Pairing, Runner, Seen
 from pytest_vlprobust.tasks.base import ACCURACY_KIND, Scorer, Task
 from pytest_vlprobust.tasks.contest import Case, Contest, QueryId

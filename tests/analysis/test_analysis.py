@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cosine_similarity
 
 from pytest_vlprobust import Dataset, InconclusiveError, InputError, analysis, evaluate, load_model
-from pytest_vlprobust.runtime.pixels import preprocess
+from pytest_vlprobust.runtime.model_input_images import preprocess
 from tests import tiny
 from tests.tiny import scenes
 

@@ -13,8 +13,8 @@ from torch import nn
 from pytest_vlprobust import Dataset, InputError, RobustnessError, Sample, evaluate, load_model
 from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.attacks.auto import Auto
-from pytest_vlprobust.runtime.geometry import visible_window
-from pytest_vlprobust.runtime.pixels import preprocess, resize
+from pytest_vlprobust.runtime.model_input_images import preprocess, resize
+from pytest_vlprobust.runtime.preprocessing_geometry import visible_window
 from pytest_vlprobust.tasks.retrieval import Retrieval
 from tests import tiny, toys
 from tests.tiny import TASKS, scenes

@@ -20,7 +20,7 @@ from pytest_vlprobust.data import Dataset, Sample
 from pytest_vlprobust.data.samples import ENTAILMENT_LABELS
 from pytest_vlprobust.engine.evaluation import Evaluation
 from pytest_vlprobust.engine.prepared_model import PreparedModel
-from pytest_vlprobust.perturbations import language
+from pytest_vlprobust.perturbations import language_models
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks import grounding
@@ -87,7 +87,7 @@ def replay(task="retrieval", **arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Problem, "uniform", saved_start)
         patch.setattr(BertAttack, "swap", saved_captions)
-        patch.setattr(language, "masked_language_model", lambda *_: None)
+        patch.setattr(language_models, "masked_language_model", lambda *_: None)
         patch.setattr(Entailment, "expected", saved_label)
         patch.setattr(FixedSteps, "step", recorded_step)
         model = golden.model("ve" if task == "entailment" else "retrieval", task)

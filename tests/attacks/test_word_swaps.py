@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pytest_vlprobust import InconclusiveError, evaluate
-from pytest_vlprobust.perturbations import language
-from pytest_vlprobust.perturbations.words import STOP_WORDS, content_words, words_changed
+from pytest_vlprobust.perturbations import language_models
+from pytest_vlprobust.perturbations.swappable_words import STOP_WORDS, content_words, words_changed
 from tests import toys
 
 pytestmark = pytest.mark.real_weights
@@ -45,7 +45,7 @@ def test_whole_words_are_replaced_and_the_rest_is_untouched(words):
 
 
 def test_substitutes_come_from_the_words_own_position():
-    bert = language.masked_language_model(language.MASKED_LM, CPU)
+    bert = language_models.masked_language_model(language_models.MASKED_LM, CPU)
     _, dog, *_ = content_words("a brown dog runs across the wet grass.")
     assert {"cat", "puppy", "dogs"} & set(bert.substitutes([dog])[0])
     assert {"black", "white", "red"} & set(bert.substitutes_as_released([dog])[0])
@@ -74,7 +74,7 @@ def test_a_text_attack_that_changed_nothing_is_no_verdict():
 
 
 def test_the_filter_keeps_what_stays_true():
-    nli = language.meaning_filter(language.NLI_MODELS, CPU)
+    nli = language_models.meaning_filter(language_models.NLI_MODELS, CPU)
     pairs = [("A boy rides a bike.", f"A {word} rides a bike.") for word in ("girl", "child", "horse")]
     assert nli.entails(pairs) == [False, True, False]
     assert nli.entails([("A dog sleeps.", "An animal sleeps.")], both_ways=True) == [False]
@@ -84,7 +84,7 @@ def test_auto_swaps_only_what_the_filter_allows():
     result = attack(CAPTIONS, attack="auto", eps=0, direction="IR")
     changed = [pair for pair in swaps(result) if pair[0] != pair[1]]
     assert changed
-    assert all(language.meaning_filter(language.NLI_MODELS, CPU).entails(changed))
+    assert all(language_models.meaning_filter(language_models.NLI_MODELS, CPU).entails(changed))
 
 
 def test_auto_loads_no_language_model_when_the_image_is_enough():

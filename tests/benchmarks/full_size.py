@@ -14,7 +14,7 @@ from pytest_vlprobust.data.images import open_image
 from pytest_vlprobust.models.blip import BlipRetrieval
 from pytest_vlprobust.models.loaders.hub import load_tokenizer
 from pytest_vlprobust.models.open_clip_dual import OpenClipDual
-from pytest_vlprobust.perturbations.language import MASKED_LM
+from pytest_vlprobust.perturbations.language_models import MASKED_LM
 from pytest_vlprobust.runtime.devices import choose_device, synchronize
 
 DEVICE = choose_device("auto")

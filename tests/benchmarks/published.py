@@ -8,7 +8,7 @@ target, it encodes the image again for each masked word and each candidate.
 import torch
 from torch.nn import functional
 
-from pytest_vlprobust.perturbations.words import STOP_WORDS
+from pytest_vlprobust.perturbations.swappable_words import STOP_WORDS
 
 BATCH = 4
 EPS, STEPS, ALPHA = 2 / 255, 10, 3.0

@@ -13,7 +13,7 @@ from PIL import Image
 from pytest_vlprobust import InconclusiveError, RobustnessError, load_data, load_model
 from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.engine.prepared_model import forget_galleries
-from pytest_vlprobust.strategies import stability
+from pytest_vlprobust.strategies import stability_assertion
 from tests import tiny
 from tests.tiny import scenes
 
@@ -126,7 +126,7 @@ def test_guided_against_unguided(benchmark, monkeypatch, spec, severity):
 
     guided = benchmark.pedantic(failures, (Phase.generate, Phase.target), rounds=1)
     # Hypothesis also steers its mutations by targets, outside the target phase.
-    monkeypatch.setattr(stability, "target", lambda observation, label: None)
+    monkeypatch.setattr(stability_assertion, "target", lambda observation, label: None)
     unguided = failures(Phase.generate)
     benchmark.extra_info.update(
         seeds=SEEDS, examples=EXAMPLES_SEARCHED, guided=len(guided), unguided=len(unguided), both=len(guided & unguided)

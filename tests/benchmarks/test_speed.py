@@ -12,7 +12,7 @@ from pytest_vlprobust import evaluate, load_data
 from pytest_vlprobust.data.images import open_image
 from pytest_vlprobust.engine.prepared_model import PreparedModel, forget_galleries
 from pytest_vlprobust.models.loaders.albef_specs import random_albef
-from pytest_vlprobust.perturbations.language import MASKED_LM, masked_language_model
+from pytest_vlprobust.perturbations.language_models import MASKED_LM, masked_language_model
 from pytest_vlprobust.runtime.devices import DTYPES
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from pytest_vlprobust import evaluate, load_model
 from pytest_vlprobust.attacks import Inputs
 from pytest_vlprobust.runtime.devices import choose_device, choose_precision
-from pytest_vlprobust.runtime.pixels import as_pixels
+from pytest_vlprobust.runtime.model_input_images import as_pixels
 from tests import tiny
 from tests.tiny import scenes
 

@@ -17,7 +17,7 @@ from pytest_vlprobust import RobustnessError, evaluate, load_data, load_model
 from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.engine.prepared_model import forget_galleries
 from pytest_vlprobust.models.loaders.albef_specs import random_albef
-from pytest_vlprobust.perturbations import language, synonyms
+from pytest_vlprobust.perturbations import language_models, synonyms
 from pytest_vlprobust.strategies.reuse_between_examples import forget_scored_models
 from tests.benchmarks import full_size
 from tests.benchmarks.floors import beside_floor, matrix_rate
@@ -47,9 +47,9 @@ class Own(nn.Module):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def language_models():
-    language.masked_language_model(language.MASKED_LM, DEVICE)
-    language.meaning_filter(language.NLI_MODELS, DEVICE)
+def loaded_language_models():
+    language_models.masked_language_model(language_models.MASKED_LM, DEVICE)
+    language_models.meaning_filter(language_models.NLI_MODELS, DEVICE)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def model(request, siglip):
         "clip-vit": lambda: load_model("clip-vit"),
         "clip-cnn": lambda: full_size.clip("RN101-quickgelu"),
         "own": lambda: Own(siglip),
-        "albef": lambda: random_albef(hf_hub_download(language.MASKED_LM, "vocab.txt")),
+        "albef": lambda: random_albef(hf_hub_download(language_models.MASKED_LM, "vocab.txt")),
         "blip": full_size.blip,
     }
     return builders[request.param]()

@@ -184,6 +184,9 @@ def test_a_fused_model_in_half_precision(task):
     settings = {"task": task, "attack": "margin", "steps": 5, "eps": "4/255", "samples": 4}
     half, full = (evaluate(model, SCENES, **settings) for model in (load_model(tiny.PLAIN).bfloat16(), tiny.PLAIN))
     assert half.asr >= full.asr - 0.15 > 0.3
+    defended = evaluate(load_model(tiny.ROBUST).bfloat16(), SCENES, **settings | {"samples": 2, "steps": 2})
+    assert defended.asr < 0.5
+    assert not defended.doubts
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from pytest_vlprobust.models.loaders.hub import load_tokenizer
 from pytest_vlprobust.models.loaders.open_clip_checkpoints import _snapshot
-from pytest_vlprobust.models.tokenising import WordMemo, keeps_words_apart, memoised
+from pytest_vlprobust.models.tokenising_by_word import WordMemo, keeps_words_apart, memoised
 from tests.models import dual_builders as build
 
 FLICKR = Path(__file__).parents[3] / "shared" / "data" / "flickr" / "retrieval.json"

@@ -20,8 +20,8 @@ from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.attacks.corruptions import CORRUPTIONS
 from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.perturbations.images import IMAGE_CORRUPTIONS
+from pytest_vlprobust.perturbations.swappable_words import words_changed
 from pytest_vlprobust.perturbations.typos import SLIPS
-from pytest_vlprobust.perturbations.words import words_changed
 from tests.tiny import scenes
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from pytest_vlprobust.report import page as page_module
+from pytest_vlprobust.report import html_page
 from tests import tiny
 from tests.report.test_reports import MARKUP, SPELT_OUT, named, read_json, run_suite
 from tests.tiny import scenes
@@ -176,7 +176,7 @@ def test_a_regression_in_grounding_shows_the_change_and_grad_cam(pytester, visit
 
 @pytest.mark.parametrize("changed", ["a {} big {} cat", "a {} dog {} and a cat"])
 def test_a_long_captions_changes_are_found_without_matching_every_word(changed, monkeypatch):
-    monkeypatch.setattr(page_module, "SequenceMatcher", None)
+    monkeypatch.setattr(html_page, "SequenceMatcher", None)
     filler = "long " * 500
     before, after = f"a {filler} dog {filler} cat", changed.format(filler, filler)
     edits = list(page_module._edits(before, after))

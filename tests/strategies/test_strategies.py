@@ -19,7 +19,7 @@ from pytest_vlprobust import InconclusiveError, InputError, RobustnessError, Sam
 from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.engine.prepared_model import forget_galleries
-from pytest_vlprobust.strategies import stability
+from pytest_vlprobust.strategies import stability_assertion
 from tests import tiny, toys
 from tests.tiny import scenes
 
@@ -133,8 +133,8 @@ def test_a_failure_replays_from_the_database():
 
 
 def test_the_margin_is_the_target_of_each_assertion(monkeypatch):
-    planted, targets, real = Planted(margins=(1, 0.25, 1, 1)), [], stability.target
-    monkeypatch.setattr(stability, "target", lambda value, label: targets.append(real(value, label=label)))
+    planted, targets, real = Planted(margins=(1, 0.25, 1, 1)), [], stability_assertion.target
+    monkeypatch.setattr(stability_assertion, "target", lambda value, label: targets.append(real(value, label=label)))
 
     @settings(seeded, max_examples=1)
     @given(vlp.linf_noise())

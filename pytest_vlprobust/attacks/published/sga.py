@@ -13,7 +13,7 @@ from pytest_vlprobust.attacks.task_problem import TaskProblem
 from pytest_vlprobust.attacks.word_swaps import Swapping, swap_in_cases
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.families import Family
-from pytest_vlprobust.runtime.pixels import resize
+from pytest_vlprobust.runtime.model_input_images import resize
 from pytest_vlprobust.runtime.runner import Seen
 from pytest_vlprobust.units import parse_distance
 from pytest_vlprobust.validation import check_count

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_vlprobust.data.images import has_image_suffix
 from pytest_vlprobust.data.label_checks import ENTAILMENT_LABELS, first_few
 from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES, plain, recognise
-from pytest_vlprobust.data.readers.rows import FoundImage, Row
+from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, Row
 from pytest_vlprobust.errors import InputError, unknown
 
 ROLES = ("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split")

@@ -14,7 +14,7 @@ from pytest_vlprobust.data.readers import side_files
 from pytest_vlprobust.data.readers.column_names import Columns, recognise
 from pytest_vlprobust.data.readers.column_roles import ADVICE, ROLE_READ_BY, ROWS_LOOKED_AT, Names, name_columns
 from pytest_vlprobust.data.readers.image_paths import is_file, locate, shared_folders
-from pytest_vlprobust.data.readers.rows import FoundImage, Labels, PlacedRow, Row, image_name, image_path
+from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, Labels, PlacedRow, Row, image_name, image_path
 from pytest_vlprobust.data.samples import DEFAULT_TEMPLATES, Dataset, Sample
 from pytest_vlprobust.errors import InputError
 

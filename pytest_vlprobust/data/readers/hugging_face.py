@@ -14,7 +14,7 @@ from pytest_vlprobust.data.readers.archives import cache_folder_for, unpacked
 from pytest_vlprobust.data.readers.column_names import Columns, recognise
 from pytest_vlprobust.data.readers.column_roles import ROWS_LOOKED_AT, Names
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
-from pytest_vlprobust.data.readers.rows import NO_AGREED_LABEL, FoundImage, PlacedRow
+from pytest_vlprobust.data.readers.labels_from_rows import NO_AGREED_LABEL, FoundImage, PlacedRow
 from pytest_vlprobust.data.readers.text_files import refuse_lfs_pointer
 from pytest_vlprobust.errors import InputError
 

@@ -10,9 +10,9 @@ from typing import Any
 from pytest_vlprobust.data.label_checks import as_name, as_tuple
 from pytest_vlprobust.data.readers import refcoco
 from pytest_vlprobust.data.readers.column_names import IMAGE, plain, recognise
+from pytest_vlprobust.data.readers.csv_tables import table_rows
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
-from pytest_vlprobust.data.readers.rows import PlacedRow
-from pytest_vlprobust.data.readers.tables import table_rows
+from pytest_vlprobust.data.readers.labels_from_rows import PlacedRow
 from pytest_vlprobust.data.readers.text_files import numbered_lines, parse_json, read_text
 from pytest_vlprobust.errors import InputError, unknown
 

@@ -15,7 +15,7 @@ from PIL import Image
 from pytest_vlprobust.data.images import StoredImage, as_source, image_digest, open_image
 from pytest_vlprobust.data.readers.dataset_builder import IN_MEMORY, DatasetBuilder, Request
 from pytest_vlprobust.data.readers.hugging_face import read_table
-from pytest_vlprobust.data.readers.rows import FoundImage, PlacedRow
+from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, PlacedRow
 from pytest_vlprobust.data.samples import Dataset, Sample
 from pytest_vlprobust.errors import InputError
 

@@ -10,7 +10,7 @@ from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder, Reques
 from pytest_vlprobust.data.readers.folders import read_folder
 from pytest_vlprobust.data.readers.hugging_face import read_hugging_face, read_parquet
 from pytest_vlprobust.data.readers.json_and_table_files import annotation_rows
-from pytest_vlprobust.data.readers.shards import read_shards
+from pytest_vlprobust.data.readers.webdataset_shards import read_shards
 from pytest_vlprobust.data.samples import Dataset
 from pytest_vlprobust.errors import InputError
 

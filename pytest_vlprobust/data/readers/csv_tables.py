@@ -12,7 +12,7 @@ from typing import Any
 from pytest_vlprobust.data.images import has_image_suffix
 from pytest_vlprobust.data.readers.column_names import IMAGE, plain, recognise
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
-from pytest_vlprobust.data.readers.rows import PlacedRow
+from pytest_vlprobust.data.readers.labels_from_rows import PlacedRow
 from pytest_vlprobust.data.readers.text_files import numbered_lines
 from pytest_vlprobust.errors import InputError
 

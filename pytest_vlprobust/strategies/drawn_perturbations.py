@@ -10,7 +10,7 @@ from pytest_vlprobust.attacks.base import traits_of
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.perturbations.base import Perturbation, check_severity, in_turn
 from pytest_vlprobust.perturbations.images import IMAGE_CORRUPTIONS, ImageCorruption, LinfNoise
-from pytest_vlprobust.perturbations.language import MASKED_LM, NLI_MODELS
+from pytest_vlprobust.perturbations.language_models import MASKED_LM, NLI_MODELS
 from pytest_vlprobust.perturbations.synonyms import WordSwap
 from pytest_vlprobust.perturbations.typos import SLIPS, TYPING_SLIPS, Typo
 from pytest_vlprobust.strategies.real_attacks import Attack

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from pytest_vlprobust.analysis.attack_comparison import ATTACKS, TITLES, Study
 from pytest_vlprobust.analysis.plot_helpers import new_figure
-from pytest_vlprobust.analysis.study import ATTACKS, TITLES, Study
 from pytest_vlprobust.gate.measurement import Query
 from pytest_vlprobust.gate.result import Result
 

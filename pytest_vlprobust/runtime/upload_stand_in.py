@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pytest_vlprobust.runtime.geometry import Axis
+from pytest_vlprobust.runtime.preprocessing_geometry import Axis
 from pytest_vlprobust.units import LEVELS
 
 MOST_BANDS = 8

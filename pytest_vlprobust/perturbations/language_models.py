@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.loaders.hub import load_pretrained, load_tokenizer
-from pytest_vlprobust.perturbations.words import STOP_WORDS, Word
+from pytest_vlprobust.perturbations.swappable_words import STOP_WORDS, Word
 from pytest_vlprobust.runtime.runner import batched
 
 MASKED_LM = "google-bert/bert-base-uncased"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from pytest_vlprobust.analysis.attack_comparison import Study
 from pytest_vlprobust.analysis.plot_helpers import new_figure
-from pytest_vlprobust.analysis.study import Study
 from pytest_vlprobust.attacks.published.coattack import CoAttack
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.gate.result import Result

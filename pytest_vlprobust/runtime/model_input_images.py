@@ -17,7 +17,7 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.data.images import image_size, open_image
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.devices import total_memory
-from pytest_vlprobust.runtime.geometry import visible_window
+from pytest_vlprobust.runtime.preprocessing_geometry import visible_window
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.units import LEVELS
 

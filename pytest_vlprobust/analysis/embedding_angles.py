@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pytest_vlprobust.analysis.attack_comparison import TITLES, Study
 from pytest_vlprobust.analysis.plot_helpers import new_figure
-from pytest_vlprobust.analysis.study import TITLES, Study
 from pytest_vlprobust.engine.prepared_model import PreparedModel
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.gate.measurement import Query
 from pytest_vlprobust.gate.result import Result
-from pytest_vlprobust.runtime.pixels import as_pixels
+from pytest_vlprobust.runtime.model_input_images import as_pixels
 from pytest_vlprobust.runtime.runner import batched
 from pytest_vlprobust.validation import check_choice
 

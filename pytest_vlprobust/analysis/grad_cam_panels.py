@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from pytest_vlprobust.analysis.attack_comparison import ATTACKS, TITLES, Study
 from pytest_vlprobust.analysis.plot_helpers import new_figure
-from pytest_vlprobust.analysis.study import ATTACKS, TITLES, Study
 from pytest_vlprobust.data.images import open_image
 from pytest_vlprobust.data.samples import Box, Sample
 from pytest_vlprobust.errors import InputError

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.files import atomic_write
-from pytest_vlprobust.report import export_folder
-from pytest_vlprobust.report.page import html_report
+from pytest_vlprobust.report import export_folder_upkeep
+from pytest_vlprobust.report.html_page import html_report
 from pytest_vlprobust.report.records import Findings, json_report
 
-RENDERERS = {"json": json_report, "html": html_report, "export": export_folder.manifest}
+RENDERERS = {"json": json_report, "html": html_report, "export": export_folder_upkeep.manifest}
 _REPORT_STARTS = {
     "json": re.compile(rb'\A\s*{\s*"format":\s*\d+,\s*"(exit_status|results)"'),
     "html": re.compile(rb"<title>Robustness: "),
@@ -32,7 +32,7 @@ def check(paths: Mapping[str, Path]) -> None:
                 _check_replaceable(name, paths[name])
     if "export" in paths:
         with _writing("export", paths["export"]):
-            export_folder.check(paths["export"])
+            export_folder_upkeep.check(paths["export"])
 
 
 def _check_replaceable(name: str, path: Path) -> None:
@@ -52,13 +52,13 @@ def write(name: str, path: Path, findings: Findings) -> None:
         with atomic_write(target) as file:
             file.write(content)
         if name == "export" and findings.exit_status is None:
-            export_folder.prepare(path)
+            export_folder_upkeep.prepare(path)
         elif name == "export":
-            export_folder.prune(path, findings)
+            export_folder_upkeep.prune(path, findings)
 
 
 def _file(name: str, path: Path) -> Path:
-    return path / export_folder.MANIFEST if name == "export" else path
+    return path / export_folder_upkeep.MANIFEST if name == "export" else path
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from pytest_vlprobust.gate.measurement import Evidence, Query
 from pytest_vlprobust.runtime.isolation import Isolation
-from pytest_vlprobust.runtime.pixels import Pixels, as_pixels
+from pytest_vlprobust.runtime.model_input_images import Pixels, as_pixels
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.tasks.base import Task
 
