@@ -14,7 +14,7 @@ import pytest
 
 from pytest_vlprobust import InputError, load_model, progress
 from pytest_vlprobust.errors import UnsupportedTaskError
-from pytest_vlprobust.models.loaders import download
+from pytest_vlprobust.models.loaders import weight_downloads
 from tests import golden
 
 RETRIEVAL = (golden.FOLDER / "tiny_retrieval.pth").read_bytes()
@@ -67,7 +67,7 @@ def mirror(folder, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.respond = [], serve_checkpoint
         monkeypatch.setenv("VLPROBUST_MIRROR", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(download, "RETRIES", 0)
+        monkeypatch.setattr(weight_downloads, "RETRIES", 0)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -139,7 +139,7 @@ def test_a_download_that_was_cut_off_goes_on_from_there(mirror, folder, monkeypa
 
 
 def test_a_stalled_download_ends(mirror, monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(weight_downloads, "TIMEOUT_SECONDS", 0.05)
     mirror.respond = lambda _: time.sleep(0.5)
     with pytest.raises(InputError, match="timed out"):
         load_model("albef")

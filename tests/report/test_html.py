@@ -179,6 +179,6 @@ def test_a_long_captions_changes_are_found_without_matching_every_word(changed, 
     monkeypatch.setattr(html_page, "SequenceMatcher", None)
     filler = "long " * 500
     before, after = f"a {filler} dog {filler} cat", changed.format(filler, filler)
-    edits = list(page_module._edits(before, after))
+    edits = list(html_page._edits(before, after))
     assert ["".join(side) for side in zip(*edits, strict=True)] == [before, after]
     assert [now.strip() for was, now in edits if was != now] in (["big"], ["and a"])

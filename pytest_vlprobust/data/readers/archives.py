@@ -10,7 +10,7 @@ from zipfile import BadZipFile, ZipFile
 from filelock import FileLock
 from xxhash import xxh3_64_hexdigest
 
-from pytest_vlprobust.data.readers.text_files import refuse_lfs_pointer
+from pytest_vlprobust.data.readers.text_decoding import refuse_lfs_pointer
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.files import cache_home
 

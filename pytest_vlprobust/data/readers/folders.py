@@ -13,7 +13,7 @@ from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.hugging_face import SAVED_MARKERS, read_hugging_face
 from pytest_vlprobust.data.readers.json_and_table_files import annotation_rows
 from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, PlacedRow
-from pytest_vlprobust.data.readers.text_files import read_text
+from pytest_vlprobust.data.readers.text_decoding import read_text
 from pytest_vlprobust.data.readers.webdataset_shards import read_shards
 from pytest_vlprobust.errors import InputError
 

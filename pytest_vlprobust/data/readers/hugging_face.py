@@ -15,7 +15,7 @@ from pytest_vlprobust.data.readers.column_names import Columns, recognise
 from pytest_vlprobust.data.readers.column_roles import ROWS_LOOKED_AT, Names
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.labels_from_rows import NO_AGREED_LABEL, FoundImage, PlacedRow
-from pytest_vlprobust.data.readers.text_files import refuse_lfs_pointer
+from pytest_vlprobust.data.readers.text_decoding import refuse_lfs_pointer
 from pytest_vlprobust.errors import InputError
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")

@@ -13,7 +13,7 @@ from pytest_vlprobust.data.readers.column_names import IMAGE, plain, recognise
 from pytest_vlprobust.data.readers.csv_tables import table_rows
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.labels_from_rows import PlacedRow
-from pytest_vlprobust.data.readers.text_files import numbered_lines, parse_json, read_text
+from pytest_vlprobust.data.readers.text_decoding import numbered_lines, parse_json, read_text
 from pytest_vlprobust.errors import InputError, unknown
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from pytest_vlprobust.data.readers.column_names import BOX
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.labels_from_rows import PlacedRow
-from pytest_vlprobust.data.readers.text_files import parse_json, read_bytes, read_text
+from pytest_vlprobust.data.readers.text_decoding import parse_json, read_bytes, read_text
 from pytest_vlprobust.errors import InputError
 
 REFS_PATTERN = "refs(*).p"

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar, cast
 
 from pytest_vlprobust.data.label_checks import as_template, first_few
-from pytest_vlprobust.data.readers.text_files import numbered_lines, parse_json, read_text
+from pytest_vlprobust.data.readers.text_decoding import numbered_lines, parse_json, read_text
 from pytest_vlprobust.errors import InputError
 
 T = TypeVar("T")

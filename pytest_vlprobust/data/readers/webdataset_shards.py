@@ -13,7 +13,7 @@ from pytest_vlprobust.data.readers import side_files
 from pytest_vlprobust.data.readers.column_names import recognise
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, PlacedRow
-from pytest_vlprobust.data.readers.text_files import check_size, decode, parse_json, read_text, refuse_lfs_pointer
+from pytest_vlprobust.data.readers.text_decoding import check_size, decode, parse_json, read_text, refuse_lfs_pointer
 from pytest_vlprobust.errors import InputError
 
 

@@ -8,7 +8,7 @@ from pytest_vlprobust.errors import InputError, UnsupportedTaskError
 from pytest_vlprobust.files import cache_home
 from pytest_vlprobust.models.albef.config import LAVIS, AlbefConfig
 from pytest_vlprobust.models.loaders.albef_checkpoints import read_tensors
-from pytest_vlprobust.models.loaders.download import download
+from pytest_vlprobust.models.loaders.weight_downloads import download
 
 HOST = "https://storage.googleapis.com"
 MIRROR_VARIABLE = "VLPROBUST_MIRROR"

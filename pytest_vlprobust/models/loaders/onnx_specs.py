@@ -15,7 +15,7 @@ from pytest_vlprobust.models.hf_tokenizer import DualTokenizer
 from pytest_vlprobust.models.immich_steps import ImmichImages, ImmichTexts
 from pytest_vlprobust.models.loaders import hf_checkpoints
 from pytest_vlprobust.models.loaders.hub import load_tokenizer, loading
-from pytest_vlprobust.models.loaders.onnx_graphs import read_encoder, read_whole
+from pytest_vlprobust.models.loaders.onnx_file_reading import read_encoder, read_whole
 from pytest_vlprobust.models.loaders.onnx_layouts import find_export
 from pytest_vlprobust.models.loaders.weight_files import file_digests
 from pytest_vlprobust.models.onnx_dual import ImageSteps, OnnxDual, TextSteps

@@ -3,7 +3,7 @@
 from pytest_vlprobust.runtime.twin.block import BlockStack, compile_blocks
 from pytest_vlprobust.runtime.twin.convert import block_stack
 from pytest_vlprobust.runtime.twin.copying import frozen_copy
-from pytest_vlprobust.runtime.twin.float32_ends import PatchMatmul, ProbePool, TextTower, project
+from pytest_vlprobust.runtime.twin.first_and_last_layers import PatchMatmul, ProbePool, TextTower, project
 from pytest_vlprobust.runtime.twin.precision import LowPrecision, autocast
 from pytest_vlprobust.runtime.twin.timm_models import timm_twin, timm_vit_twin
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from pytest_vlprobust.runtime.twin.convert import block_stack
 from pytest_vlprobust.runtime.twin.copying import frozen_copy
-from pytest_vlprobust.runtime.twin.float32_ends import PatchMatmul, ProbePool
+from pytest_vlprobust.runtime.twin.first_and_last_layers import PatchMatmul, ProbePool
 from pytest_vlprobust.runtime.twin.precision import LowPrecision
 
 # What timm's families call the layers between the stem and the head.
