@@ -105,20 +105,17 @@ class Evaluation:
             helpers_own = board.clean if crafting is prepared else crafting.clean_outcomes(crafter.task)
             crafter.clean_outcomes = board.clean if crafter.has_surrogate else helpers_own
             if masking and self.traits.family.is_fixed_recipe and any(each.margin > 0 for each in board.clean.values()):
-                reason = self._with_remedy(masking)
-                raise InconclusiveError(
-                    no_verdict(f'{reason}. Otherwise mend it, or use attack="auto" to look further')
-                )
+                reason = f'{self._with_remedy(masking)}. To look further, use attack="auto"'
+                raise InconclusiveError(no_verdict(reason))
             dispatcher = Dispatcher(crafter, self.data, self.settings)
             dispatcher.deliver(board.add)
             queries, unattacked = board.score(), board.unattacked()
             unsettled = [query for query in queries if is_unsettled(query, self.spec, self.traits)]
             if crafter.needs_gradient and not masking:
                 masking = self._masking_where_searched(crafting, unsettled)
+            masking = masking and self._with_remedy(masking)
             doubts = [
-                *find_doubts(
-                    queries, self.spec, self.traits, masking and self._with_remedy(masking), dispatcher.doubts
-                ),
+                *find_doubts(queries, self.spec, self.traits, masking, dispatcher.doubts),
                 self.settings["words"] and words_unsearched(queries, self.spec, self.attack, prepared.device),
                 crafting is not prepared
                 and too_poor_to_craft_on(crafter.task, helpers_own, self.spec, len(prepared.positions)),
@@ -133,11 +130,11 @@ class Evaluation:
             *(self.attack.notes(self.spec.eps) if unsettled and isinstance(self.attack, Auto | Square) else ()),
         ]
         found = self._result(board, queries, crafter.search, dispatcher.reused)
+        surrogate = name_of(self.helper) if self.helper is not None and crafter.has_surrogate else None
         return replace(
             found,
             unattacked=unattacked,
-            provenance=found.provenance
-            | {"surrogate": name_of(self.helper) if self.helper is not None and crafter.has_surrogate else None},
+            provenance=found.provenance | {"surrogate": surrogate},
             seconds=dispatcher.seconds,
             doubts=tuple(each for each in doubts if each),
             notes=(*found.notes, *notes),

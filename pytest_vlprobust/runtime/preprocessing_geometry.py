@@ -30,9 +30,9 @@ class Axis:
 
 
 def measure_axes(serve: Serve, size: tuple[int, int]) -> tuple[Axis, Axis] | None:
-    """Across and down, on an image of this size. None unless it is only resized, cut, padded or flipped."""
+    """Down and across, on an image of this size. None unless it is only resized, cut, padded or flipped."""
     across, down = (_measure(serve, size, axis) for axis in (0, 1))
-    return (across, down) if across and down else None
+    return (down, across) if across and down else None
 
 
 def _measure(serve: Serve, size: tuple[int, int], axis: int) -> Axis | None:
@@ -69,7 +69,7 @@ def visible_window(serve: Serve, size: tuple[int, int]) -> tuple[int, int, int, 
             "grounding cannot tell where boxes lie after this model's preprocess. It may resize, crop and pad."
         )
     spans = []
-    for axis, length in zip(axes, size, strict=True):
+    for axis, length in zip(axes[::-1], size, strict=True):
         side = axis.step * axis.count
         is_whole = max(abs(axis.start), abs(axis.start + side - length)) < max(axis.step, 1)
         spans.append((0, length) if is_whole else (round(axis.start), round(side)))

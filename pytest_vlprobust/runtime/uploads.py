@@ -16,7 +16,7 @@ from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.data.images import image_size, open_image
 from pytest_vlprobust.errors import InconclusiveError, InputError, first_line, no_verdict
 from pytest_vlprobust.runtime.fingerprints import digest
-from pytest_vlprobust.runtime.model_input_images import Pixels, to_levels
+from pytest_vlprobust.runtime.model_input_images import Pixels, input_size, to_levels
 from pytest_vlprobust.runtime.preprocessing_geometry import Axis, measure_axes
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.runtime.upload_stand_in import StandIn, fit_stand_in
@@ -124,19 +124,14 @@ class _Upload:
         self._last_served: dict[str, Tensor] = {}
         self._stand_ins: dict[bool, tuple[StandIn, float]] = {}
 
-    @property
-    def _axes(self) -> tuple[Axis, Axis]:
-        """Down and across."""
-        if (axes := self.uploads.axes(self._image.size)) is None:
-            raise InconclusiveError(no_verdict(UNFOLLOWED))
-        return axes[1], axes[0]
-
     @cached_property
     def _blocks(self) -> list[NDArray[Any]]:
         """Down and across, the lengths of the blocks. They line up with the model's pixels, so little is lost."""
+        sides = list(zip(self.whole.shape[1:], input_size(self.uploads.model), strict=True))
+        axes = self.uploads.axes(self._image.size) or [Axis(0, length / count, count) for length, count in sides]
         lengths = []
-        for axis, length in zip(self._axes, self.whole.shape[1:], strict=True):
-            edges = np.linspace(0, axis.count, axis.count * BLOCKS_FOR_A_MODEL_PIXEL + 1) * axis.step + axis.start
+        for axis, (length, count) in zip(axes, sides, strict=True):
+            edges = np.linspace(0, count, count * BLOCKS_FOR_A_MODEL_PIXEL + 1) * axis.step + axis.start
             lengths.append(np.diff(np.unique([0, *edges.round().clip(0, length).astype(int), length])))
         return lengths
 
@@ -181,11 +176,13 @@ class _Upload:
     def _stand_in(self, in_blocks: bool) -> tuple[StandIn, float]:
         """With how well it predicts the real steps."""
         if in_blocks not in self._stand_ins:
+            if (axes := self.uploads.axes(self._image.size)) is None:
+                raise InconclusiveError(no_verdict(UNFOLLOWED))
             levels = self.coarse if in_blocks else self.whole
             blocks = self._blocks if in_blocks else [np.ones(length, int) for length in levels.shape[1:]]
             image = self.uploads.on_device(torch.from_numpy(levels)[None])
             with torch.no_grad():
-                self._stand_ins[in_blocks] = fit_stand_in(self._real, image, self._axes, blocks)
+                self._stand_ins[in_blocks] = fit_stand_in(self._real, image, axes, blocks)
         return self._stand_ins[in_blocks]
 
     def doubt(self) -> str | None:

@@ -228,3 +228,16 @@ def test_the_export_holds_files_that_can_be_uploaded(pytester):
         upload = Image.open(pytester.path / "out" / result["witnesses"][query["witness"]]["image"])
         assert upload.size == sizes[query["sample"]]
         assert is_wrong(shrink(upload), int(query["sample"][3:])) != query["right_adversarial"]
+
+
+def test_square_needs_no_stand_in(monkeypatch):
+    monkeypatch.setattr(uploads, "PIXELS_SEARCHED", 3000)
+    data = enlarged(toys.data(COUNT), lambda image: image.rotate(-90, expand=True))
+    turned = evaluate(
+        MODEL,
+        data,
+        pipeline=lambda image: shrink(image.rotate(90, expand=True)),
+        **GATE | {"attack": "square", "queries": 50, "eps": "16/255"},
+    )
+    assert turned.asr > 0.3
+    assert not turned.doubts
