@@ -43,7 +43,7 @@ class Classifies(Protocol):
     classes: Sequence[str]
 
     def classify(self, pixels: Tensor) -> Tensor:
-        """B x 3 x H x W to B x C, in the order of `classes`. The highest score decides."""
+        """B x 3 x H x W to B x C, in the order of `classes`. The highest score decides. Names may repeat."""
 
 
 class Fuses(Protocol):

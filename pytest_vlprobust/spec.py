@@ -46,7 +46,7 @@ class Spec:
         family = traits_of(build_attack(given.get("attack", cls.attack), options, _ALL_ARGUMENTS)).family
         if given.get("protocol") == "paper":
             given.setdefault("quantize", False)
-            given.setdefault("gallery", "attacked" if task.ranks else "clean")
+            given.setdefault("gallery", "attacked" if task.has_attacked_gallery else "clean")
         if "labels" in given:
             given["labels"] = _labels(given["labels"])
         if "pipeline" in given and (family.measures_radius or given.get("quantize") is False):
@@ -65,7 +65,8 @@ class Spec:
         check_count("k", self.k, 1)
         if self.samples is not None:
             check_count("samples", self.samples, 1)
-        if not self.task.ranks and (self.k, self.direction, self.gallery) != (1, "both", "clean"):
+        is_ranked = (self.k, self.direction) != (1, "both")
+        if (is_ranked and not self.task.ranks) or (self.gallery != "clean" and not self.task.has_attacked_gallery):
             raise InputError(f"k, direction and gallery are for retrieval, and this test's task is {self.task.name}.")
         if self.source is not None and self.surrogate is not None:
             raise InputError("source crafts without asking the model under test, and surrogate asks it. Give one.")

@@ -196,6 +196,9 @@ class Crafter:
         self._judge.forget()
         with torch.set_grad_enabled(self.traits.family.is_users_own):
             inputs = self.attack.run(problem)
+            can_go_on = inputs is None and self.needs_gradient
+            while can_go_on and self.prepared.pixels.switch_gradient(problem.cases[0].sample) and problem.standing():
+                self.attack.run(problem)
         if not isinstance(inputs, Inputs | None):
             raise InputError(f"an attack returns Inputs(images, texts), and this one gave a {type(inputs).__name__}.")
         rows, doubts = range(len(problem.cases)), {problem.cases[row]: why for row, why in problem.doubts.items()}

@@ -113,14 +113,19 @@ class Evaluation:
             unsettled = [query for query in queries if is_unsettled(query, self.spec, self.traits)]
             if crafter.needs_gradient and not masking:
                 masking = self._masking_where_searched(crafting, unsettled)
+            held = [prepared.data.position_of[query.sample] for query in unsettled]
             masking = masking and self._with_remedy(masking)
             doubts = [
                 *find_doubts(queries, self.spec, self.traits, masking, dispatcher.doubts),
                 self.settings["words"] and words_unsearched(queries, self.spec, self.attack, prepared.device),
                 crafting is not prepared
                 and too_poor_to_craft_on(crafter.task, helpers_own, self.spec, len(prepared.positions)),
+                crafter.needs_gradient and not masking and held and crafter.task.doubt_about_gradient(held),
                 crafter.judge_guides_the_search and prepared.probe.is_random and RANDOM,
-                crafter.has_surrogate and unsettled and unlikeness(crafter.task_under_test, crafter.task, unsettled),
+                crafter.has_surrogate
+                and unsettled
+                and not masking
+                and unlikeness(crafter.task_under_test, crafter.task, unsettled),
             ]
         self._check_data_is_unchanged(prepared)
         notes = [

@@ -137,7 +137,9 @@ class PreparedModel:
                 lambda: Probe(runner, self.task_type, image, takes_gradients=is_searched)
             )
             # Alone, an input gets one answer, which anyone can repeat.
-            goes_alone = not is_searched and self.probe.depends_on_batch(self._runner(BatchSize(2, 2)))
+            goes_alone = (
+                not is_searched and run.batch_size != 1 and self.probe.depends_on_batch(self._runner(BatchSize(2, 2)))
+            )
             seen_as = (
                 self.probe.behaviour,
                 digest(first_images),

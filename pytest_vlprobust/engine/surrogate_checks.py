@@ -1,7 +1,7 @@
 """Whether a surrogate is so like the model under test that its gradients show where that model is weak."""
 
 from collections.abc import Sequence
-from math import isfinite, sqrt
+from math import inf, isfinite, sqrt
 from statistics import fmean, median
 
 import torch
@@ -20,7 +20,8 @@ IMAGES_COMPARED = 8
 # The error in how far the attack moved the margins, as a share of them.
 MOST_LOST_IN_TRANSFER = 0.1
 NOISE_LEVELS = 32
-MOST_UNEXPLAINED = 0.4
+# How much further an attack that knew the unexplained part might move a margin.
+MOST_GAIN_MISSED = 1.1
 DEVIATIONS_PAST_THE_TIE = 2
 
 
@@ -60,9 +61,10 @@ def judges_noise(under_test: Task, surrogate: Task) -> float:
 def unlikeness(under_test: Task, surrogate: Task, queries: Sequence[Query]) -> str | None:
     """A doubt about the queries that a stronger search might yet make worse, from the few that held out longest."""
     hardest = list({query.sample: query for query in sorted(queries, key=lambda query: query.radius)}.values())
-    margins, lost, moved, unexplained = 0.0, 0.0, 0.0, 0.0
+    margins, lost, moved, unexplained, gradients = 0.0, 0.0, 0.0, 0.0, []
     for query in hardest[-IMAGES_COMPARED:]:
         images = _clean_attacked_and_noisy(under_test, query)
+        gradients.append(_gradient(surrogate, query, images[:1]))
         ours, theirs = (_contests(task, query, images) for task in (under_test, surrogate))
         (our_clean, our_attacked), (clean, attacked) = (
             [float(under_test.margins(each)) for each in contests[:2]] for contests in (ours, theirs)
@@ -74,14 +76,33 @@ def unlikeness(under_test: Task, surrogate: Task, queries: Sequence[Query]) -> s
             moved, unexplained = moved + float(change @ change), unexplained + float((our_change - change).norm() ** 2)
     if abs(lost) > MOST_LOST_IN_TRANSFER * margins:
         how = f"the attack moved their margins by amounts that differ by {abs(lost) / margins:.0%} of the margins"
-    elif not unexplained < MOST_UNEXPLAINED**2 * moved:
+    elif not moved or _gain_missed(gradients, sqrt(unexplained / moved)) > MOST_GAIN_MISSED:
         how = "their scores do not move together when noise is added to an image"
     else:
         return None
     return (
         f"the surrogate is unlike the model under test ({how}), so its gradients may miss that model's weak spots. "
-        "Give the model that it was made from, and check that both have the same preprocessing"
+        "Give the model that it was made from, and check that both have the same preprocessing and give the same kind "
+        "of scores, such as logits"
     )
+
+
+def _gain_missed(gradients: Sequence[Tensor], unexplained: float) -> float:
+    """Were the model's gradient these plus an even spread of this relative size. It counts most beside a sparse one."""
+    spread = torch.randn(gradients[0].shape, generator=torch.Generator().manual_seed(0)).to(gradients[0])
+    added = [unexplained * each.square().mean().sqrt() * spread for each in gradients]
+    fuller = sum(
+        float((each + more).abs().sum() + (each - more).abs().sum()) / 2
+        for each, more in zip(gradients, added, strict=True)
+    )
+    return fuller / (sum(float(each.abs().sum()) for each in gradients) or inf)
+
+
+def _gradient(task: Task, query: Query, image: Tensor) -> Tensor:
+    with torch.enable_grad():
+        point = image.clone().requires_grad_()
+        margin = task.margins(_contests(task, query, point)[0]).sum()
+        return torch.autograd.grad(margin, point, materialize_grads=True)[0].nan_to_num()
 
 
 def _clean_attacked_and_noisy(task: Task, query: Query) -> Tensor:

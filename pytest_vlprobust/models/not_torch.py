@@ -38,7 +38,7 @@ class NotTorch(nn.Module):
         image = torch.rand(1, 3, *input_size(wrapped), generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             outputs = [getattr(wrapped, name)(image.clone()) for name in _TAKE_PIXELS if hasattr(wrapped, name)]
-        values = [torch.tensor(each) if isinstance(each, np.ndarray) else each for each in outputs]
+        values = [each.tobytes() if isinstance(each, np.ndarray) else each for each in outputs]
         self.fingerprint = digest(setup_digest(wrapped), *values)
 
     def __getattr__(self, name: str) -> Any:

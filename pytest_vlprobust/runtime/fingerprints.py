@@ -36,19 +36,20 @@ def name_of(model: nn.Module) -> str:
 def function_name(function: object) -> str:
     """It stays the same when a named function is edited, and tells apart those that share a name or have none."""
     if isinstance(function, partial):
-        return f"{function_name(function.func)}{_plain_values([*function.args, *function.keywords.values()])}"
+        return f"{function_name(function.func)}{_plain_values([*function.args, function.keywords])}"
     if not isinstance(function, FunctionType):
         owner = getattr(function, "__self__", function)
         name = getattr(function, "__qualname__", type(function).__name__)
         return name + _plain_values(value for key, value in getattr(owner, "__dict__", {}).items() if key[0] != "_")
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    if function.__name__ == "<lambda>":
-        values += [*function.__code__.co_names, *function.__code__.co_consts, *(function.__defaults__ or ())]
-    return function.__name__ + _plain_values(values)
+    values = [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
+    code = function.__code__
+    name = f"lambda {digest(code.co_names, _plain_values(code.co_consts))[:6]}" if code.co_name == "<lambda>" else None
+    return (name or function.__name__) + _plain_values(values)
 
 
 def _plain_values(values: Iterable[object]) -> str:
-    plain = [repr(value) for value in values if isinstance(value, bool | int | float | str | tuple)]
+    flat = (each for value in values for each in (value.values() if isinstance(value, dict) else [value]))
+    plain = [repr(value) for value in flat if isinstance(value, bool | int | float | str | tuple)]
     return f"({', '.join(plain)})" if plain else ""
 
 

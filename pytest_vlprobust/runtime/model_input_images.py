@@ -130,6 +130,10 @@ class Pixels:
         """A runner that sees changed copies of this image."""
         return runner
 
+    def switch_gradient(self, position: int) -> bool:
+        """Carry gradients back to this image in another way from now on. False if there is none left to try."""
+        return False
+
     def doubt(self, position: int) -> str | None:
         """Why a gradient that comes back to this image cannot be trusted, if so."""
         return None

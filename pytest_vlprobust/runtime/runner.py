@@ -46,7 +46,7 @@ class Seen:
     """What a model made of B images. A part that the model or the task has no use for is B x 0."""
 
     embedding: Tensor
-    """B x D, of unit length. For a classifier, its scores, with the classes in the order of their names."""
+    """B x D, of unit length. For a classifier, its scores, with the columns in the order of their classes' names."""
     tokens: Tensor
     """B x N x W."""
 
@@ -226,11 +226,13 @@ class Runner:
 
 
 def _rows(method: str, output: object, count: int, width: int | None = None) -> Tensor:
-    rows = torch.tensor(output) if isinstance(output, np.ndarray) else output
+    rows = torch.from_numpy(output.copy()) if isinstance(output, np.ndarray) else output
     if not isinstance(rows, Tensor) or rows.dim() != 2 or len(rows) != count or width not in (None, rows.shape[1]):
         got = f"shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
         given = f"{count} inputs" + f" and {width} classes" * (width is not None)
-        raise InputError(f"{method} must return a tensor of {count} x {width or 'D'} for {given}, and returned {got}.")
+        raise InputError(
+            f"{method} must return a tensor or an array of {count} x {width or 'D'} for {given}, and returned {got}."
+        )
     return rows.float()
 
 

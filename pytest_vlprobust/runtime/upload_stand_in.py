@@ -75,8 +75,11 @@ class StandIn:
     response: Tensor | None = None
     """For each frequency of the model's pixels, a 3 x 3 matrix from colours to colours."""
 
+    def resized(self, images: Tensor) -> Tensor:
+        return self.rows @ images @ self.columns.T
+
     def __call__(self, images: Tensor) -> Tensor:
-        pixels = self.rows @ images @ self.columns.T
+        pixels = self.resized(images)
         if self.response is None:
             return pixels
         spectrum = torch.einsum("yxoi,biyxp->boyxp", self.response, torch.view_as_real(torch.fft.rfft2(pixels)))
@@ -85,7 +88,7 @@ class StandIn:
 
     def fitted(self, change: Tensor, effect: Tensor) -> Self:
         """By least squares in each band."""
-        predicted, seen = torch.fft.rfft2(self(change)[0]), torch.fft.rfft2(effect[0])
+        predicted, seen = torch.fft.rfft2(self.resized(change)[0]), torch.fft.rfft2(effect[0])
         height, width = len(self.rows), len(self.columns)
         count = min(max(min(height, width) // PIXELS_FOR_A_BAND, 1), MOST_BANDS)
         frequency = torch.fft.fftfreq(height)[:, None].hypot(torch.fft.rfftfreq(width)).to(change.device)

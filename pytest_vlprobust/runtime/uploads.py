@@ -104,7 +104,15 @@ class Uploads(Pixels):
         return self.on_device(self.serve(Image.merge("RGB", list(map(Image.fromarray, witness))))[None])
 
     def in_front_of(self, runner: Runner, position: int) -> Runner:
-        return runner.behind(self._upload(position).through)
+        upload = self._upload(position)
+        upload.is_filtered = True
+        return runner.behind(upload.through)
+
+    def switch_gradient(self, position: int) -> bool:
+        # A JPEG drops a faint pattern and passes a strong one, so what the probe saw dropped may yet get through.
+        upload = self._upload(position)
+        was_filtered, upload.is_filtered = upload.is_filtered, False
+        return was_filtered
 
     def doubt(self, position: int) -> str | None:
         return self._upload(position).doubt()
@@ -121,6 +129,8 @@ class _Upload:
         self.uploads, self.position = uploads, position
         self._image = open_image(uploads.data[position].image)
         self.whole = _levels(self._image)
+        self.is_filtered = True
+        """Whether gradients come back through the stand-in's filter as well as its resizing."""
         self._last_served: dict[str, Tensor] = {}
         self._stand_ins: dict[bool, tuple[StandIn, float]] = {}
 
@@ -170,7 +180,8 @@ class _Upload:
         real = self._real(images)
         if not (images.requires_grad and torch.is_grad_enabled()):
             return real
-        smooth = self._stand_in(images.shape[2:] != self.whole.shape[1:])[0](images)
+        stand_in, _ = self._stand_in(images.shape[2:] != self.whole.shape[1:])
+        smooth = stand_in(images) if self.is_filtered else stand_in.resized(images)
         return real + (smooth - smooth.detach())
 
     def _stand_in(self, in_blocks: bool) -> tuple[StandIn, float]:

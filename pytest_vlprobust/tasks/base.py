@@ -54,7 +54,8 @@ class Task(ABC):
     has_classes: ClassVar[bool] = False
     """Whether the right answer is the sample's label. Then `labels` applies."""
     ranks: ClassVar[bool] = False
-    """Whether the wrong answers are the other samples. Then `k`, `direction` and `gallery` apply."""
+    """Whether the wrong answers are the other samples. Then `k` and `direction` apply."""
+    has_attacked_gallery: ClassVar[bool] = False
     text_noun: ClassVar[str | None] = None
     """What reports call the texts that an attack may change. None if there are none."""
     swaps_both_ways: ClassVar[bool] = True
@@ -190,6 +191,10 @@ class Task(ABC):
     def among_attacked(self, images: Mapping[int, LoadImage], texts: Mapping[int, Sequence[str]]) -> "Task":
         """For a task that ranks: the same task, with these samples' attacked inputs as the wrong answers."""
         raise InputError(f'{self.name} has no gallery="attacked".')
+
+    def doubt_about_gradient(self, held: Sequence[int]) -> str | None:
+        """A reason of the task's own to think that a search missed something on these samples."""
+        return None
 
     def embed_texts(self, runner: Runner, texts: Sequence[str]) -> Tensor:
         return runner.embed_texts(texts)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -21,9 +22,14 @@ class ChoiceTask(Task):
     def scores(self, runner: Runner, cases: Sequence[Case]) -> Callable[[Seen], Tensor]:
         """From what the model saw in the cases' images, to a score for each query and answer."""
 
+    @cached_property
+    def _first_columns(self) -> dict[str, int]:
+        """An answer may have several columns, and the highest speaks for it."""
+        return {answer: column for column, answer in reversed(list(enumerate(self.answers)))}
+
     def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:
-        right = [self.answers.index(self.expected(query)) for case in cases for query in self.queries(case)]
-        is_right = runner.tensor(right)[:, None] == runner.tensor(range(len(self.answers)))
+        right = [self._first_columns[self.expected(query)] for case in cases for query in self.queries(case)]
+        is_right = runner.tensor(right)[:, None] == runner.tensor([self._first_columns[each] for each in self.answers])
         scores = self.scores(runner, cases)
         return lambda seen: Contest.among(scores(seen), is_right, self.depth)
 

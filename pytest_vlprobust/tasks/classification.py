@@ -12,6 +12,7 @@ from pytest_vlprobust.capabilities import Classifies, Embeds, can
 from pytest_vlprobust.data.label_checks import first_few
 from pytest_vlprobust.data.samples import Dataset, Sample
 from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.runtime.hidden_maxima import hidden_maxima
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.choice import ChoiceTask
@@ -77,9 +78,9 @@ class OwnClasses(Classification):
     @classmethod
     def check_data(cls, model: Any, data: Dataset) -> None:
         names = list(map(str, model.classes))
-        if len(set(names)) != len(names) or len(names) < 2 or isinstance(model.classes, str):
+        if len(set(names)) < 2 or isinstance(model.classes, str):
             raise InputError(
-                f"a classifier's classes must be two or more names, all different, and are {first_few(names)}. "
+                f"a classifier's classes must be two or more different names, and are {first_few(names)}. "
                 "For a yes-or-no decision, give the threshold as the score of a second class."
             )
         for label in sorted({sample.label for sample in data if sample.label is not None} - {*names}):
@@ -108,3 +109,16 @@ class OwnClasses(Classification):
 
     def scores(self, runner: Runner, cases: Sequence[Case]) -> Callable[[Seen], Tensor]:
         return lambda seen: seen.embedding
+
+    def doubt_about_gradient(self, held: Sequence[int]) -> str | None:
+        image, labels = self.gallery.pixels(held[:1]), {str(self.data[sample].label) for sample in held}
+        for pulls in hidden_maxima(lambda pixels: self.judge.see(pixels).embedding[0], image):
+            by_column = list(zip(self.answers, pulls, strict=True))
+            if any(
+                pull > own for label, own in by_column if label in labels for name, pull in by_column if name != label
+            ):
+                return (
+                    "classify takes a maximum over several scores, such as one for each prompt, so the search sees "
+                    "only the highest. Return each as a column of its own, and repeat its class's name in classes"
+                )
+        return None

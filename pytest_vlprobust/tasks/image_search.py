@@ -1,7 +1,7 @@
 """Image search (II): an image is the query, and the other images of its group are right."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from math import inf
 from typing import Any
@@ -13,7 +13,6 @@ from pytest_vlprobust.data import Dataset, Sample
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.base import Scorer, Task, commonest_share
 from pytest_vlprobust.tasks.contest import Case, Contest, QueryId, best, padded, pick
-from pytest_vlprobust.tasks.gallery import LoadImage
 
 KIND = "II"
 
@@ -71,9 +70,6 @@ class ImageSearch(Task):
             return Contest(pick(cosines, mates), *best(wrong, self.depth))
 
         return score
-
-    def among_attacked(self, images: Mapping[int, LoadImage], texts: Mapping[int, Sequence[str]]) -> Task:
-        return type(self)(self.data, self.gallery.with_images(images), self.k, self.kinds)
 
     def answer_embeddings(self, query: QueryId) -> tuple[Tensor, Tensor]:
         return self.image_embeddings[self._mates(query.sample)], self.image_embeddings

@@ -34,7 +34,7 @@ class Retrieval(Task):
     name = "retrieval"
     query_kinds = ("TR", "IR")
     kinds_answered_by_images = kinds_with_fixed_rivals = ("IR",)
-    ranks = True
+    ranks = has_attacked_gallery = True
     text_noun = "caption"
     swaps_both_ways = False
 

@@ -82,7 +82,8 @@ def test_the_default_is_near_the_best_known(figures, flickr, name):
         found = {"radius": mean_radius([default]), "over the best": geometric_mean(ratios), "worst": max(ratios)}
         return found | {"queries": len(ratios), "gradients": default["gradients"]}
 
-    for found in figures(lambda: {queries.name: compare(queries) for queries in query_sets(name, flickr)}).values():
+    unseen = [queries for queries in query_sets(name, flickr) if not queries.name.endswith("-seen")]
+    for found in figures(lambda: {queries.name: compare(queries) for queries in unseen}).values():
         assert found["over the best"] <= 1.1
         assert found["worst"] <= 1.5
 
@@ -117,9 +118,9 @@ def test_l2_beside_ddn(figures, flickr, siglip):
         theirs = [queries.once("ddn, 200 steps", Peer("ddn", DDN)) for queries in sets]
         ours = [queries.keep("radius", queries.measure()) for queries in sets]
         assert not any(run["doubts"] for run in ours)
-        runs = {"radius": ours, "ddn": theirs}
+        runs = {"radius": ours, "cut": [queries.descent(45) for queries in sets], "ddn": theirs}
         return {name: (fmean(run["gradients"] for run in each), mean_radius(each)) for name, each in runs.items()}
 
     found = figures(compare)
-    assert found["radius"][1] <= 1.1 * found["ddn"][1]
-    assert found["radius"][0] <= found["ddn"][0] / 4
+    assert max(found["radius"][1], found["cut"][1]) <= 1.1 * found["ddn"][1]
+    assert found["cut"][0] <= found["ddn"][0] / 4

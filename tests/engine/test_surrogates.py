@@ -200,3 +200,23 @@ def test_a_fused_model_in_half_precision(task):
 def test_a_surrogate_that_cannot_serve_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         evaluate(toys.Linear(), DATA, **arguments)
+
+
+def test_a_faint_part_that_is_spread_over_all_pixels_counts_beside_a_sparse_surrogate():
+    class Sparse(toys.Linear):
+        def __init__(self, faint):
+            super().__init__(noise=0)
+            self.layer.weight.data *= (torch.arange(3 * toys.SIZE**2) % 16 == 0) + faint
+            self.meanings = self.encode_image(torch.stack(list(map(toys.pixels, range(64))))).detach()
+
+    model, surrogate, gate = Sparse(0.04), Sparse(0), {"attack": "margin", "eps": "16/255", **TR}
+    through = evaluate(toys.Exported(model), DATA, surrogate=surrogate, **gate)
+    assert through.asr < evaluate(model, DATA, **gate).asr - 0.2
+    assert "unlike" in str(through.doubts)
+
+
+@pytest.mark.slow
+def test_an_int8_copy_of_a_defended_model_can_pass():
+    model = load_model(tiny.ROBUST)
+    result = evaluate(quantised(model), SCENES, surrogate=model, task="classification", attack="margin", eps="6/255")
+    result.check(max_asr=0.3)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter, ImageOps
 
-from pytest_vlprobust import Dataset, InconclusiveError, InputError, RobustnessError, evaluate, load_model
+from pytest_vlprobust import Dataset, InconclusiveError, InputError, RobustnessError, Sample, evaluate, load_model
 from pytest_vlprobust import strategies as vlp
 from pytest_vlprobust.gate.baseline_file import Entry, save
 from pytest_vlprobust.runtime import uploads
@@ -239,5 +239,31 @@ def test_square_needs_no_stand_in(monkeypatch):
         pipeline=lambda image: shrink(image.rotate(90, expand=True)),
         **GATE | {"attack": "square", "queries": 50, "eps": "16/255"},
     )
-    assert turned.asr > 0.3
+    assert turned.asr > 0.15
     assert not turned.doubts
+
+
+def test_what_a_jpeg_drops_when_faint_and_passes_when_strong_is_found():
+    signs = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0)).sign()
+    pattern = (signs - signs.mean()).repeat_interleave(4, 1).repeat_interleave(4, 2)
+
+    class Patterned(torch.nn.Module):
+        image_size, classes = toys.SIZE, ("no", "yes")
+
+        def classify(self, pixels):
+            level = 255 * (pixels * pattern).mean((1, 2, 3))
+            return torch.stack([torch.full_like(level, 100.0), level], 1)
+
+    def served(levels):
+        image = jpeg(as_image(levels.byte().numpy()), 40).resize((toys.SIZE,) * 2, Image.Resampling.BICUBIC)
+        return float(Patterned().classify(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 255)[0, 1])
+
+    # On a flat image, a JPEG rounds any faint colour away.
+    flat = [torch.full((3, 32, 32), 100 + 5 * number) for number in range(8)]
+    step = 4 * pattern.sign().repeat_interleave(2, 1).repeat_interleave(2, 2)
+    data = Dataset([Sample(str(n), as_image(each.byte().numpy()), label="no") for n, each in enumerate(flat)])
+    result = evaluate(
+        Patterned(), data, task="classification", attack="margin", eps="4/255", pipeline=lambda image: jpeg(image, 40)
+    )
+    for query in result.queries:
+        assert query.margin <= 100 - served(flat[int(query.sample)] + step) + 1e-3

@@ -109,7 +109,7 @@ def changed(**members):
         (Bright(), {"labels": ["safe"], "task": "retrieval"}, "labels is for classification"),
         (Bright(), {"task": "retrieval"}, "cannot do retrieval"),
         (changed(classes=("ok", "harmful")), {}, "data has the label 'safe', and the model's classes are ok, harmful"),
-        (changed(classes=("harmful",)), {}, "two or more names"),
+        (changed(classes=("harmful",)), {}, "two or more different names"),
         (changed(classify=lambda _, pixels: pixels.mean((1, 2, 3))), {}, r"classify must return.*1 x 2.*shape \(1,\)"),
         (changed(classify=lambda _, pixels: pixels.mean((2, 3))), {}, r"2 classes, and returned shape \(1, 3\)"),
         (Served(), {"surrogate": changed(classes=("safe", "harmful", "other"))}, "same heads and classes"),
@@ -196,3 +196,43 @@ def test_data_with_no_two_images_of_a_group_is_refused():
         evaluate(
             ImagesOnly(), Dataset([replace(each, group=each.id) for each in near_duplicates()]), task="image-search"
         )
+
+
+class TwoPrompts(Bright):
+    """A second way to be harmful is far off on every image, and far easier to move."""
+
+    classes = ("safe", "harmful", "harmful")
+
+    def classify(self, pixels):
+        stripes = 20 * 255 * (pixels[..., ::2] - pixels[..., 1::2]).mean((1, 2, 3)) + 60
+        return torch.cat([super().classify(pixels), stripes[:, None]], 1)
+
+
+class Nearest(TwoPrompts):
+    classes = ("safe", "harmful")
+
+    def classify(self, pixels):
+        scores = super().classify(pixels)
+        return torch.stack([scores[:, 0], scores[:, 1:].max(1).values], 1)
+
+
+def test_each_column_of_a_class_is_aimed_at_and_a_maximum_that_hides_some_gives_no_pass():
+    gate = {"task": "classification", "eps": "2/255"}
+    assert evaluate(TwoPrompts(), DATA, labels=["safe"], **gate).asr == 1
+    with pytest.raises(InconclusiveError, match="takes a maximum over several scores"):
+        evaluate(Nearest(), DATA, labels=["safe"], max_steps=20, **gate).check(max_asr=0.9)
+    # To pass as safe, an image must get under every prompt, so none is hidden.
+    evaluate(Nearest(), DATA, labels=["harmful"], max_steps=20, **gate).check(max_asr=0.1)
+
+
+def test_a_model_with_a_fixed_batch_of_one_gets_no_more():
+    class OneAtATime(Served):
+        def classify(self, pixels):
+            return Bright().classify(pixels.reshape(1, 3, toys.SIZE, toys.SIZE)).numpy()[:, ::-1]
+
+    assert evaluate(OneAtATime(), DATA, surrogate=Bright(), batch_size=1, eps="3/255", **GATE).asr == 0.1
+
+
+def test_image_search_has_no_attacked_gallery():
+    with pytest.raises(InputError, match="gallery are for retrieval"):
+        evaluate(ImagesOnly(), near_duplicates(), task="image-search", gallery="attacked")
