@@ -65,14 +65,13 @@ def words_unsearched(queries: Sequence[Query], spec: Spec, attack: Attacker, dev
 
 
 def too_poor_to_craft_on(task: Task, clean: Mapping[QueryId, Outcome], spec: Spec, samples: int) -> str | None:
-    """A source or a surrogate that does not know the answers has no gradient worth following."""
+    """A source that does not know the answers has no gradient worth following."""
     commonest = task.commonest_answer(samples)
     for kind in spec.gated_kinds:
         right = [outcome.margin > 0 for query, outcome in clean.items() if query.kind == kind]
         if sum(right) < least_clean(commonest[kind], spec.k) * len(right) - 1e-9:
             return (
-                f"the {'surrogate' if spec.source is None else 'source model'} gets only {sum(right)} of {len(right)} "
-                f"{kind} queries right when clean, so inputs crafted on it show nothing. "
-                "Check that its checkpoint, its preprocessing and the data fit"
+                f"the source model gets only {sum(right)} of {len(right)} {kind} queries right when clean, so inputs "
+                "crafted on it show nothing. Check that its checkpoint, its preprocessing and the data fit"
             )
     return None

@@ -75,6 +75,12 @@ class Crafter:
                 stack.enter_context(each.active())
             yield
 
+    def start(self, clean: Mapping[QueryId, Outcome]) -> None:
+        """Given how the model under test finds the clean queries. A source does not know that, and has its own."""
+        prepared = self.prepared
+        prepared.batch.halving(partial(self.task.encode_gallery, prepared.positions))
+        self.clean_outcomes = clean if prepared.spec.source is None else prepared.clean_outcomes(self.task)
+
     @cached_property
     def task(self) -> Task:
         return self.prepared.task(self.kinds)

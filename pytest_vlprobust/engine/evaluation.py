@@ -102,8 +102,7 @@ class Evaluation:
             masking = crafting.probe.masking if crafter.needs_gradient else None
             self._load_helpers_needed_anyway(prepared.device)
             board = Scoreboard(prepared, crafter.task_under_test)
-            helpers_own = board.clean if crafting is prepared else crafting.clean_outcomes(crafter.task)
-            crafter.clean_outcomes = board.clean if crafter.has_surrogate else helpers_own
+            crafter.start(board.clean)
             if masking and self.traits.family.is_fixed_recipe and any(each.margin > 0 for each in board.clean.values()):
                 reason = f'{self._with_remedy(masking)}. To look further, use attack="auto"'
                 raise InconclusiveError(no_verdict(reason))
@@ -118,8 +117,8 @@ class Evaluation:
             doubts = [
                 *find_doubts(queries, self.spec, self.traits, masking, dispatcher.doubts),
                 self.settings["words"] and words_unsearched(queries, self.spec, self.attack, prepared.device),
-                crafting is not prepared
-                and too_poor_to_craft_on(crafter.task, helpers_own, self.spec, len(prepared.positions)),
+                self.spec.source is not None
+                and too_poor_to_craft_on(crafter.task, crafter.clean_outcomes, self.spec, len(prepared.positions)),
                 crafter.needs_gradient and not masking and held and crafter.task.doubt_about_gradient(held),
                 crafter.judge_guides_the_search and prepared.probe.is_random and RANDOM,
                 crafter.has_surrogate

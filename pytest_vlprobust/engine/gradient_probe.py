@@ -9,7 +9,7 @@ from torch import Tensor
 from pytest_vlprobust.capabilities import Embeds
 from pytest_vlprobust.errors import InputError, first_line
 from pytest_vlprobust.runtime.devices import is_out_of_memory
-from pytest_vlprobust.runtime.fingerprints import digest
+from pytest_vlprobust.runtime.fingerprints import digest, plain_tensors
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.gallery import check_finite
@@ -104,7 +104,7 @@ class Probe:
             gradients = self.gradients_of(self.runner)
         if gradients is None:  # It may be the counting that the model cannot bear, as with `torch.func`.
             return self.gradients_of(self.runner)
-        weights = {tensor.untyped_storage().data_ptr() for tensor in self.runner.model.parameters()}
+        weights = {tensor.untyped_storage().data_ptr() for tensor in plain_tensors(self.runner.model.parameters())}
         self.bytes_per_image = sum(saved[at] for at in saved.keys() - weights)
         return gradients
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.fingerprints import digest, setup_digest
 from pytest_vlprobust.runtime.model_input_images import input_size
+from pytest_vlprobust.runtime.runner import as_tensor
 
 _TAKE_PIXELS = ("encode_image", "classify")
 
@@ -38,8 +38,7 @@ class NotTorch(nn.Module):
         image = torch.rand(1, 3, *input_size(wrapped), generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             outputs = [getattr(wrapped, name)(image.clone()) for name in _TAKE_PIXELS if hasattr(wrapped, name)]
-        values = [each.tobytes() if isinstance(each, np.ndarray) else each for each in outputs]
-        self.fingerprint = digest(setup_digest(wrapped), *values)
+        self.fingerprint = digest(setup_digest(wrapped), *map(as_tensor, outputs))
 
     def __getattr__(self, name: str) -> Any:
         if name == "wrapped" or name.startswith("_"):

@@ -55,6 +55,8 @@ def budget(record: Record) -> str:
         settings.get("norm"),
         words and f"{words} word{'s' * (words > 1)}",
         severity and f"severity {severity}",
+        settings.get("pipeline") and f"through {settings['pipeline']}",
+        settings.get("labels") and f"on {' and '.join(settings['labels'])}",
     ]
     return ", ".join(filter(None, parts))
 

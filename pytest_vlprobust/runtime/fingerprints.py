@@ -89,6 +89,15 @@ def digest(*parts: object) -> str:
     return hasher.hexdigest()
 
 
+def plain_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """A quantised weight of torchao's is a wrapper round its integers and their scales."""
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__"):
+            yield from plain_tensors(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        else:
+            yield tensor
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     flat = tensor.detach().cpu().contiguous().flatten()
     # A tensor of one value counts as contiguous whatever its stride.
@@ -96,7 +105,8 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 def weights_digest(model: nn.Module) -> str:
-    tensors = [part for named in (*model.named_parameters(), *model.named_buffers()) for part in named]
+    named = (*model.named_parameters(), *model.named_buffers())
+    tensors = [part for name, tensor in named for part in (name, *plain_tensors([tensor]))]
     # Torch's quantised layers keep their weights packed, and show them only in their state.
     packed = [part for part in model.modules() if type(part).__module__.startswith("torch.ao.")]
     states = (value for part in packed for value in tree_leaves(dict(part.state_dict())) if torch.is_tensor(value))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_vlprobust.runtime.fingerprints import digest, is_users_own
+from pytest_vlprobust.runtime.fingerprints import digest, is_users_own, plain_tensors
 from pytest_vlprobust.runtime.torch_settings import set_within, use_plain_arithmetic
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -114,6 +114,7 @@ def stamp(tensors: Sequence[Tensor]) -> tuple[object, str]:
 
     Version counters miss a write through `.data`, so a few values of each tensor are watched as well.
     """
+    tensors = list(plain_tensors(tensors))
     places = [(each.data_ptr(), each.is_inference() or each._version) for each in tensors]
     by_device: dict[object, list[Tensor]] = {}
     for each in tensors:

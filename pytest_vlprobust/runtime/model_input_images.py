@@ -18,7 +18,7 @@ from pytest_vlprobust.data.images import image_size, open_image
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.devices import total_memory
 from pytest_vlprobust.runtime.preprocessing_geometry import visible_window
-from pytest_vlprobust.runtime.runner import Runner
+from pytest_vlprobust.runtime.runner import Runner, as_tensor
 from pytest_vlprobust.units import LEVELS
 
 SHARE_OF_MEMORY_KEPT = 1 / 64
@@ -62,7 +62,7 @@ def preprocess(model: Any, image: Image.Image) -> Tensor:
     height, width = input_size(model)
     if not can(model, Preprocesses):
         return torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BICUBIC))).permute(2, 0, 1)
-    pixels = model.preprocess(image)
+    pixels = as_tensor(model.preprocess(image))
     if not isinstance(pixels, Tensor) or pixels.shape != (3, height, width):
         got = tuple(pixels.shape) if isinstance(pixels, Tensor) else type(pixels).__name__
         raise InputError(f"preprocess must return a tensor of 3 x {height} x {width}, and returned {got}.")

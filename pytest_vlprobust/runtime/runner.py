@@ -225,8 +225,13 @@ class Runner:
         return self.over_pairs(lambda *inputs: self.model.match_logit(self.pooled(*inputs)), tokens, texts)
 
 
+def as_tensor(output: object) -> object:
+    """A model may return a NumPy array, and then write to it again."""
+    return torch.from_numpy(output.copy()) if isinstance(output, np.ndarray) else output
+
+
 def _rows(method: str, output: object, count: int, width: int | None = None) -> Tensor:
-    rows = torch.from_numpy(output.copy()) if isinstance(output, np.ndarray) else output
+    rows = as_tensor(output)
     if not isinstance(rows, Tensor) or rows.dim() != 2 or len(rows) != count or width not in (None, rows.shape[1]):
         got = f"shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
         given = f"{count} inputs" + f" and {width} classes" * (width is not None)

@@ -220,3 +220,12 @@ def test_an_int8_copy_of_a_defended_model_can_pass():
     model = load_model(tiny.ROBUST)
     result = evaluate(quantised(model), SCENES, surrogate=model, task="classification", attack="margin", eps="6/255")
     result.check(max_asr=0.3)
+
+
+def test_a_copy_that_torchao_quantised():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, narrow = toys.Linear(noise=2), toys.Linear(noise=2)
+    quantization.quantize_(narrow, quantization.Int8DynamicActivationInt8WeightConfig())
+    result = evaluate(narrow, DATA, surrogate=model, attack="margin", eps="3/255", device="cpu", **TR)
+    assert breakable(model, 2.5) <= broken(result)
+    assert not result.doubts

@@ -16,6 +16,7 @@ import transformers
 from PIL import Image
 from torch.nn.functional import normalize
 
+from pytest_vlprobust import evaluate
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models import load_model
 from pytest_vlprobust.models.hf_dual import TransformersDual
@@ -311,3 +312,19 @@ def test_a_tokenizer_with_too_many_ids(exported, refused, layout, place):
     folder = exported(layout, "siglip")
     clip_tokenizer().save_pretrained(folder / place)
     refused(folder, "cannot take the tokenizer's ids, which go up to 49407")
+
+
+def test_a_gate_judges_the_export_with_the_originals_gradients(exported):
+    model, original = load_model(f"onnx:{exported('js')}"), TransformersDual(*parts("js", "clip"))
+    data = list(zip(photos(), TEXTS, strict=False))
+    theirs, ours = (evaluate(each, data, attack="margin", k=2, surrogate=original) for each in (original, model))
+    assert [query.clean_margin for query in ours.queries] == pytest.approx(
+        [query.clean_margin for query in theirs.queries], abs=1e-4
+    )
+    assert [query.broken for query in ours.queries] == [query.broken for query in theirs.queries]
+    assert any(query.margin < query.clean_margin for query in ours.queries)
+    assert not ours.doubts
+    other = evaluate(load_model(f"onnx:{exported('js', 'siglip')}"), data, attack="noise")
+    assert other.provenance["weights"] != ours.provenance["weights"]
+    with pytest.raises(InputError, match="has no gradient"):
+        evaluate(model, data)
