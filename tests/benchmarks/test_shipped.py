@@ -3,7 +3,7 @@
 import copy
 import io
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -276,6 +276,13 @@ def upload(image):
 @vlp_robust(pipeline=upload, eps="4/255", words=0, samples=3)
 def test_gate(): ...
 """
+# A child's peak by getrusage starts from its parent's.
+KEEPS_ITS_PEAK = """
+import shutil
+
+def pytest_unconfigure():
+    shutil.copyfile("/proc/self/status", "status")
+"""
 
 
 def test_memory_with_12_megapixel_uploads(figures, flickr, tmp_path):
@@ -284,13 +291,14 @@ def test_memory_with_12_megapixel_uploads(figures, flickr, tmp_path):
         (tmp_path / f"{sample.id}.txt").write_text("\n".join(sample.captions))
     (suite := tmp_path / ".suite").mkdir()
     (suite / "test_large.py").write_text(LARGE)
+    (suite / "conftest.py").write_text(KEEPS_ITS_PEAK)
     options = [f"--vlp-data={tmp_path}", "--vlp-model=siglip", "--vlp-no-cache", "--vlp-json=out.json"]
 
     def measure():
         reports = ["--vlp-export=export", "--vlp-html=page.html"]
         subprocess.run([sys.executable, "-m", "pytest", *options, *reports], cwd=suite, capture_output=True)
         (result,) = json.loads((suite / "out.json").read_text())["results"]
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", (suite / "status").read_text())[0]) * 1024 / 1e9
         return {"peak GB": peak} | {name: result[name] for name in ("asr", "stages", "seconds", "doubts")}
 
     found = figures(measure)
