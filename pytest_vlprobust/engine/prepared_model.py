@@ -132,7 +132,8 @@ class PreparedModel:
 
                 self._feeding = feeding_that_works(trial, self.half)
             runner = self._runner(one_at_a_time)
-            is_searched = target is not None or (has_gradient(model) and not self.half and spec.surrogate is None)
+            has_helper = self.half or spec.surrogate is not None or spec.source is not None
+            is_searched = target is not None or (has_gradient(model) and not has_helper)
             self.probe = one_at_a_time.halving(
                 lambda: Probe(runner, self.task_type, image, takes_gradients=is_searched)
             )

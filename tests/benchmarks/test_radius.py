@@ -95,7 +95,7 @@ def test_half_the_gradients_of_the_peers(figures, flickr, name):
 
     def curves():
         sets = [each for each in query_sets(name, flickr, 6) if each.name != "siglip-IR"]
-        ours = [[queries.descent(steps) for queries in sets] for steps in (10, 12, 22, 45)]
+        ours = [[queries.descent(steps) for queries in sets] for steps in (10, 11, 12, 22, 45)]
         samples = [run["radii"] for run in ours[0]]
         return {"radius": [point(runs) for runs in ours]} | {
             each: [
