@@ -203,7 +203,8 @@ class PreparedModel:
         return memory
 
     def _runner(self, batch: BatchSize, feeding: Feeding | None = None) -> Runner:
-        fed = feeding or self._feeding
+        # Not through `self`. A cycle would keep the decoding threads alive, and their OpenMP teams slow later runs.
+        fed, prepare = feeding or self._feeding, self._prepare
         return Runner(
             self.model,
             self.spec.task.name,
@@ -211,7 +212,7 @@ class PreparedModel:
             self.device,
             batch,
             around=fed.around,
-            prepare=lambda pixels: self._prepare(pixels).to(fed.pixel_type),
+            prepare=lambda pixels: prepare(pixels).to(fed.pixel_type),
         )
 
     def task(self, kinds: tuple[str, ...]) -> Task:

@@ -5,6 +5,7 @@ from functools import cached_property
 from math import prod
 from threading import Lock
 from typing import Any
+from weakref import proxy
 
 import numpy as np
 import torch
@@ -126,7 +127,8 @@ class _Upload:
     """One image, and the way from a changed copy of it to the model's pixels."""
 
     def __init__(self, uploads: Uploads, position: int) -> None:
-        self.uploads, self.position = uploads, position
+        self.uploads: Uploads = proxy(uploads)
+        self.position = position
         self._image = open_image(uploads.data[position].image)
         self.whole = _levels(self._image)
         self.is_filtered = True

@@ -1,9 +1,11 @@
 """What is judged is this model, as its owner runs it, on this data as it is now."""
 
 import copy
+import gc
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -236,3 +238,19 @@ def test_an_attack_that_returns_the_wrong_thing_is_refused(scale, message):
     attack = SimpleNamespace(run=lambda problem: Inputs(scale * problem.images + problem.eps))
     with pytest.raises(InputError, match=message):
         evaluate(toys.Cells(3), toys.cells_data(), attack=attack)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"surrogate": toys.Linear(), "pipeline": toys.unchanged}], ids=["plain", "shipped"]
+)
+def test_an_evaluations_threads_end_with_its_result(arguments):
+    """While they live, torch's own threads stop spinning, and small models run at half their speed."""
+    before = set(threading.enumerate())
+    gc.disable()
+    try:
+        evaluate(toys.Linear(), toys.data(4), attack="margin", steps=1, **arguments)
+        for thread in set(threading.enumerate()) - before:
+            thread.join(5 * thread.name.startswith("ThreadPool"))
+            assert not (thread.name.startswith("ThreadPool") and thread.is_alive())
+    finally:
+        gc.enable()
