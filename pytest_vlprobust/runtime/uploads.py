@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from threading import Lock
-from typing import Any
+from typing import Any, cast
 from weakref import proxy
 
 import numpy as np
@@ -127,7 +127,7 @@ class _Upload:
     """One image, and the way from a changed copy of it to the model's pixels."""
 
     def __init__(self, uploads: Uploads, position: int) -> None:
-        self.uploads: Uploads = proxy(uploads)
+        self.uploads = cast(Uploads, proxy(uploads))
         self.position = position
         self._image = open_image(uploads.data[position].image)
         self.whole = _levels(self._image)

@@ -18,6 +18,7 @@ UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 def test_xdist_gives_the_serial_outcome_for_every_query(pytester, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER_COUNT", raising=False)  # This test may be on a worker itself.
     pytester.makepyfile(
         """
         import os, pathlib, torch
