@@ -10,6 +10,7 @@ import torch
 from pytest_vlprobust import evaluate
 from tests import toys
 
+pytestmark = pytest.mark.slow
 PAGE = (Path(__file__).parents[1] / "docs" / "shipped-models.md").read_text(encoding="utf-8")
 SERVED, UPLOAD, CLASSIFIERS, LABELS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 HARMFUL = range(4)

@@ -17,6 +17,7 @@ from pytest_vlprobust.gate.baseline_file import Entry, save
 from tests import tiny, toys
 from tests.tiny import scenes
 
+pytestmark = pytest.mark.slow
 DATA = toys.data(24)
 TR = {"direction": "TR", "words": 0}
 SCENES = scenes.dataset(12, seed=5)
@@ -178,7 +179,6 @@ def test_a_model_of_mixed_precisions_runs_or_says_what_to_do():
         evaluate(Refusing().bfloat16(), DATA)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", ["retrieval", "entailment", "grounding"])
 def test_a_fused_model_in_half_precision(task):
     settings = {"task": task, "attack": "margin", "steps": 5, "eps": "4/255", "samples": 4}
@@ -215,7 +215,6 @@ def test_a_faint_part_that_is_spread_over_all_pixels_counts_beside_a_sparse_surr
     assert "unlike" in str(through.doubts)
 
 
-@pytest.mark.slow
 def test_an_int8_copy_of_a_defended_model_can_pass():
     model = load_model(tiny.ROBUST)
     result = evaluate(quantised(model), SCENES, surrogate=model, task="classification", attack="margin", eps="6/255")

@@ -17,6 +17,7 @@ from pytest_vlprobust.runtime import uploads
 from tests import tiny, toys
 from tests.tiny import scenes
 
+pytestmark = pytest.mark.slow
 MODEL = toys.Linear(noise=1.5)
 GATE = {"attack": "margin", "eps": "4/255", "direction": "TR"}
 COUNT = 12
@@ -94,7 +95,6 @@ def test_a_large_upload_is_searched_in_blocks_and_judged_whole(monkeypatch):
         evaluate(MODEL, data, pipeline=shrink, attack="margin", norm="l2")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "pipeline", [jpeg, lambda image: image.filter(ImageFilter.GaussianBlur(2))], ids=["jpeg", "blur"]
 )
