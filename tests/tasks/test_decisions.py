@@ -12,6 +12,7 @@ from pytest_vlprobust import Dataset, InconclusiveError, InputError, RobustnessE
 from pytest_vlprobust.gate.baseline_file import Entry, save
 from tests import toys
 
+pytestmark = pytest.mark.slow
 GATE = {"task": "classification", "attack": "margin"}
 LEADS = range(2, 22, 2)
 
