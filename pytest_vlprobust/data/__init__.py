@@ -11,10 +11,10 @@ from pytest_vlprobust.data.readers import specs
 from pytest_vlprobust.data.readers.column_roles import parse_roles
 from pytest_vlprobust.data.readers.dataset_builder import Request
 from pytest_vlprobust.data.readers.python_objects import read_objects
-from pytest_vlprobust.data.samples import Claim, Dataset, Phrase, Sample
+from pytest_vlprobust.data.samples import Claim, Dataset, Phrase, Question, Sample
 from pytest_vlprobust.errors import InputError
 
-__all__ = ["Claim", "Dataset", "Phrase", "Sample", "load_data"]
+__all__ = ["Claim", "Dataset", "Phrase", "Question", "Sample", "load_data"]
 
 
 def load_data(

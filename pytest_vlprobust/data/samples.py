@@ -38,6 +38,14 @@ class Phrase(NamedTuple):
     box: Box
 
 
+class Question(NamedTuple):
+    text: str
+    answers: tuple[str, ...]
+    """Each is right. Repeats count as votes, as with VQA's ten annotators. With options, an option's own text."""
+    options: tuple[str, ...] = ()
+    """For multiple choice."""
+
+
 def _pairs(values: object, what: str) -> tuple[Any, ...]:
     pairs = as_tuple(values, what)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
@@ -61,6 +69,7 @@ class Sample:
     """The boxes that grounding chooses from. With none, it uses a grid."""
     group: str | None = None
     """For retrieval and image search: samples of one group are right answers for each other."""
+    questions: tuple[Question, ...] = ()
 
     def __post_init__(self) -> None:
         try:

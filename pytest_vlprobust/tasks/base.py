@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -21,6 +20,7 @@ from pytest_vlprobust.tasks.gallery import Gallery, LoadImage
 RECALL_DEPTHS = (1, 5, 10)
 ACCURACY_KIND = "accuracy"
 FEW_TEXTS = 8
+_USUAL_LABELS = ("captions", "label", "hypotheses", "phrases", "proposals", "group")
 _ADAPTERS = {
     "transformers": "pytest_vlprobust.models.hf_dual.TransformersDual(model, tokenizer, image_processor)",
     "open_clip": "pytest_vlprobust.models.open_clip_dual.OpenClipDual(model, tokenizer)",
@@ -108,8 +108,8 @@ class Task(ABC):
 
     @classmethod
     def labels(cls, sample: Sample) -> dict[str, Any]:
-        """What it reads of a sample, as the export holds it."""
-        return {each.name: getattr(sample, each.name) for each in fields(sample) if each.name not in ("id", "image")}
+        """What it reads of a sample, as the export holds it. A task that reads `questions` must add them."""
+        return {name: getattr(sample, name) for name in _USUAL_LABELS}
 
     @classmethod
     def fingerprinted(cls, sample: Sample) -> object:
