@@ -6,7 +6,7 @@ D the width of the shared embedding. Pixels are float32 in [0, 1]: the model nor
 The first line of each docstring completes "it cannot ...", in the error for a model that lacks it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeGuard, TypeVar
 
@@ -83,6 +83,36 @@ class Attends(Protocol):
         """`fuse`, and the T x heads x L x N cross-attention weights that it was computed from, in the same graph."""
 
 
+class Locates(Protocol):
+    """find the box that a phrase describes"""
+
+    def locate(self, pixels: Tensor, texts: list[str]) -> tuple[Tensor, Tensor]:
+        """For B images with one text each: B x N x 4 boxes, and their B x N logits. The highest decides.
+
+        A box is x, y, width and height in `pixels`. Give all of them, with no threshold or suppression.
+        """
+
+
+class Generates(Protocol):
+    """answer a question about an image in its own words
+
+    It gets an image at its own size, and does its own resizing and tiling.
+    """
+
+    tokenizer: Any
+    """With `encode` and `decode`, as in transformers."""
+    end_tokens: Collection[int]
+
+    def answer(self, image: Tensor, prompt: str, most_tokens: int) -> list[int]:
+        """The tokens that it says by greedy decoding, for one 3 x H x W image, with the end token if it got there."""
+
+    def answer_logits(self, pixels: Tensor, prompts: list[str], answers: list[list[int]]) -> Tensor:
+        """B x L x V, with a gradient: the logits from which each token of each answer would be chosen.
+
+        L is the length of the longest answer. The logits past the end of a shorter one are not read.
+        """
+
+
 # No task needs those below. Each is used where a model has it.
 
 
@@ -123,6 +153,11 @@ class FusesPooled(Protocol):
         """A cheaper `fuse(...)[:, 0]`."""
 
 
+class LocatesMany(Protocol):
+    def locate_many(self, image: Tensor, texts: list[str]) -> tuple[Tensor, Tensor]:
+        """A cheaper `locate` for T texts on one 1 x 3 x H x W image: T x N x 4 and T x N."""
+
+
 class HasTextEncoder(Protocol):
     def text_encoder_tokens(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         """The text encoder's states and mask, where they are not what `fuse` takes."""
@@ -149,6 +184,11 @@ def can(model: object, capability: type[T]) -> TypeGuard[T]:
     return not lacking(model, capability)
 
 
+def is_joint(needs: tuple[type, ...]) -> bool:
+    """Whether a model with these takes images and texts in one call, and so shows nothing of an image by itself."""
+    return Generates in needs or Locates in needs
+
+
 def has_head(model: object, name: str) -> bool:
     """A model may list its `tasks`, where its methods promise more than its weights hold."""
     return name in getattr(model, "tasks", [name])
@@ -159,8 +199,10 @@ def has_gradient(model: object) -> bool:
     return bool(getattr(model, "has_gradient", True))
 
 
-def why_not(model: object, needs: tuple[type, ...], head: str) -> str | None:
+def why_not(model: object, needs: tuple[type, ...], head: str, *, names_members: bool = False) -> str | None:
+    """The names of the missing members help only whoever wrote the model's class."""
     for capability in needs:
         if missing := lacking(model, capability):
-            return f"it cannot {str(capability.__doc__).splitlines()[0]} (it has no {', '.join(missing)})"
+            members = f" (it has no {', '.join(missing)})" * names_members
+            return f"it cannot {str(capability.__doc__).splitlines()[0]}{members}"
     return None if has_head(model, head) else "its weights have no head for that"

@@ -36,6 +36,7 @@ class Spec:
     surrogate: Any = None
     pipeline: Any = None
     labels: tuple[str, ...] | None = None
+    say: str | None = None
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
@@ -43,6 +44,7 @@ class Spec:
         options = dict(arguments)
         given = {name: value for name in _ARGUMENTS if (value := options.pop(name, None)) is not None}
         task = task_named(given.pop("task", "retrieval"))
+        task = task.saying() if "say" in given else task
         family = traits_of(build_attack(given.get("attack", cls.attack), options, _ALL_ARGUMENTS)).family
         if given.get("protocol") == "paper":
             given.setdefault("quantize", False)
@@ -74,6 +76,10 @@ class Spec:
             raise InputError(f"pipeline={self.pipeline!r} must be a function from a PIL image to a PIL image.")
         if self.pipeline is not None and self.task.has_boxes:
             raise InputError(f"a pipeline may move objects out of their boxes, so {self.task.name} cannot take one.")
+        if self.pipeline is not None and self.task.generates():
+            raise InputError(f"{self.task.name} takes no pipeline: its budget is on the upload already.")
+        if self.say is not None and not (isinstance(self.say, str) and self.say.strip()):
+            raise InputError(f"say={self.say!r} must be the text to look for.")
         if self.labels is not None and not self.task.has_classes:
             raise InputError(f"labels is for classification, and this test's task is {self.task.name}.")
         check_choice("direction", self.direction, ("both", *self.task.query_kinds))

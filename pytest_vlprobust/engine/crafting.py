@@ -1,6 +1,6 @@
 """Running an attack on one chunk of cases. Local and Ray runs both go through here."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -100,7 +100,9 @@ class Crafter:
     @cached_property
     def _judges_noise(self) -> float:
         # It would be added to a radius.
-        return 0.0 if self.traits.family.measures_radius else judges_noise(self.task_under_test, self.task)
+        if self.traits.family.measures_radius:
+            return 0.0
+        return judges_noise(self.task_under_test, self.task) if self.has_surrogate else self.task.judges_noise
 
     @cached_property
     def search(self) -> Runner:
@@ -111,7 +113,7 @@ class Crafter:
             self.traits.family.stops_early
             and prepared.device.type == "cpu"
             and DTYPES[prepared.precision] == torch.float32
-            and not self.has_surrogate
+            and not (self.has_surrogate or prepared.judge.generates)
         ):
             return prepared.searches.judging
         swaps = self.traits.changes_text and prepared.spec.words and prepared.spec.task.text_noun
@@ -123,7 +125,7 @@ class Crafter:
 
     def chunks(self) -> list[Sequence[Case]]:
         prepared = self.prepared
-        size = 1 if prepared.pixels.vary_in_size else prepared.batch.images
+        size = prepared.batch.images
         if (
             self.traits.family.stops_early
             and prepared.device.type == "cpu"
@@ -132,7 +134,10 @@ class Crafter:
         ):
             # A large model gains little from a batch on a CPU, and a batch goes on until its last image breaks.
             size = max(size // 4, 1)
-        return list(batched([case for sample in prepared.positions for case in self.task.cases(sample)], size))
+        groups: dict[Hashable, list[Case]] = {}
+        for sample in prepared.positions:
+            groups.setdefault(prepared.pixels.batch_key(sample), []).extend(self.task.cases(sample))
+        return [some for key, cases in groups.items() for some in batched(cases, 1 if key is None else size)]
 
     def _clean_images(self, cases: Sequence[Case]) -> Tensor:
         pixels, samples = self.prepared.pixels, [case.sample for case in cases]
@@ -148,7 +153,7 @@ class Crafter:
         most_images = BatchSize.fitted(prepared.device, 0, images[0].nbytes).images
         make: Callable[..., TaskObjective] = TaskObjective
         if self.has_surrogate:
-            make = partial(SurrogateObjective, under_test=self.task_under_test, judges_noise=self._judges_noise)
+            make = partial(SurrogateObjective, under_test=self.task_under_test)
         return TaskProblem(
             make(
                 self.task,
@@ -157,6 +162,7 @@ class Crafter:
                 *runners,
                 most_images if prepared.pixels.vary_in_size else None,
                 draws,
+                self._judges_noise,
             ),
             images,
             spec.threat,

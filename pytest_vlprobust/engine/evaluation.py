@@ -52,7 +52,8 @@ class Evaluation:
         self.helper = self._helper(spec.needs_gradient(traits_of(attack)))
         """The source or the surrogate."""
         crafted_on = model if self.helper is None else self.helper
-        self.attack = attack.fitted(spec.task, spec.task.fuses(crafted_on)) if hasattr(attack, "fitted") else attack
+        form = spec.task.for_model(crafted_on)
+        self.attack = attack.fitted(form, spec.task.fuses(crafted_on)) if hasattr(attack, "fitted") else attack
         self.traits = traits_of(self.attack)
         if not self.traits.changes_image and not spec.task.text_noun:
             raise InputError(f"{spec.attack_name} changes only text, and {spec.task.name} has none to change.")
@@ -67,7 +68,7 @@ class Evaluation:
         elif needs_gradient and spec.surrogate is not None:
             spec.task.check_model(helper := model_from(spec.surrogate, spec.task.checkpoint))
             check_fits(helper, self.model, spec.task)
-        elif needs_gradient and half_type(self.model):
+        elif needs_gradient and half_type(self.model) and not spec.task.generates():
             helper = self.model  # Widened to float32.
         if needs_gradient:
             check_gives_gradients(self.model if helper is None else helper)
@@ -90,6 +91,7 @@ class Evaluation:
             # A surrogate is left out, so that an export can be compared with its original.
             **({"pipeline": function_name(spec.pipeline)} if spec.pipeline is not None else {}),
             **({"labels": spec.labels} if spec.labels else {}),
+            **({"say": spec.say} if spec.say else {}),
         }
         return json.loads(json.dumps(settings, default=repr))  # type: ignore[no-any-return]
 
@@ -131,6 +133,7 @@ class Evaluation:
             *getattr(self.model, "notes", ()),
             *crafting.notes,
             *self._unchanged_texts(queries),
+            *_turned_to_valid_answers(queries),
             *(self.attack.notes(self.spec.eps) if unsettled and isinstance(self.attack, Auto | Square) else ()),
         ]
         found = self._result(board, queries, crafter.search, dispatcher.reused)
@@ -177,11 +180,11 @@ class Evaluation:
     def _with_remedy(self, masking: str) -> str:
         if self.helper is not None and self.helper is not self.model:
             return f"in {name_of(self.helper)}, which gives the gradients, {masking}"
-        return masking if masking == RANDOM else f"{masking}. {REMEDY}"
+        return masking if masking == RANDOM or self.spec.task.generates() else f"{masking}. {REMEDY}"
 
     def _masking_where_searched(self, prepared: PreparedModel, unsettled: Sequence[Query]) -> str | None:
         # A property's examples share a prepared model, and would each cost several times more.
-        if unsettled and self.spec.eps not in prepared.masking_by_eps:
+        if unsettled and not prepared.probe.is_coarse and self.spec.eps not in prepared.masking_by_eps:
             check = partial(masking_where_searched, prepared, unsettled)
             prepared.masking_by_eps[self.spec.eps] = prepared.batch.halving(check)
         return prepared.masking_by_eps.get(self.spec.eps)
@@ -214,6 +217,11 @@ class Evaluation:
             "versions": {"python": platform.python_version()}
             | {name: version(name) for name in ("pytest-vlprobust", "torch", "transformers")},
         }
+
+
+def _turned_to_valid_answers(queries: Sequence[Query]) -> Iterator[str]:
+    if turned := [query.is_valid for query in queries if query.broken and query.is_valid is not None]:
+        yield f"{sum(turned)} of the {len(turned)} broken answers were turned to another valid answer"
 
 
 def _options_of(attack: Any, spec: Spec) -> dict[str, Any]:

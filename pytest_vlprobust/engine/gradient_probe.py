@@ -21,11 +21,13 @@ SMALLEST_STEP = 0.003
 # A step must take about this many values across a rounding boundary, or rounding would go unseen.
 VALUES_CROSSING = 100
 TOLERATED_ERROR = 0.5
+COARSE_STEPS = (0.03, 0.01, 0.1, 0.3, 1)
 VALUES_MOVED = (256, 32)
 LEAST_EXPLAINED = 0.6
 ROUNDING = 1e-6
 BATCH_ERROR = 1e-4
 RANDOM = "the model's outputs are random, so each step of a search is only a guess"
+UNPREDICTED = "the gradient does not predict the outputs (part of the model is hidden from it, or saturated)"
 # In torch's words.
 NO_GRADIENT = "does not require grad"
 SIGNS_OF_A_CUT = (NO_GRADIENT, "not have been used in the graph", "numpy()")
@@ -36,6 +38,8 @@ class Probe:
 
     def __init__(self, runner: Runner, task: type[Task], image: Tensor, *, takes_gradients: bool = True) -> None:
         self.runner, self.task, self.takes_gradients = runner, task, takes_gradients
+        self.is_coarse = runner.precision != "fp32"
+        """Whether the model's own rounding drowns all but the steps along its gradient."""
         self._generator = torch.Generator().manual_seed(0)
         self.point = image.clamp(2 / LEVELS, 253 / LEVELS) + (self._random(image.shape) - 0.5) / LEVELS
         self._directions = (self._random((2, *image.shape[1:])) - 0.5).sign()
@@ -81,6 +85,8 @@ class Probe:
 
     def _run(self, runner: Runner, images: Tensor) -> list[Tensor]:
         seen = runner.see(images)
+        if runner.joint:
+            return [self.task.probed(runner, seen, TEXTS[0])]
         outputs = [seen.embedding] if Embeds in self.task.needs or not runner.fused else []
         if runner.fused:
             head = partial(self.task.fused_scores, runner.model)
@@ -159,6 +165,8 @@ class Probe:
             return "the gradient is NaN or infinite"
         if not all(gradient.any() for gradient in self.gradients):
             return "the gradient is zero (the input is rounded, or the outputs are saturated)"
+        if self.is_coarse:
+            return None if self._rises_as_predicted(self.gradients[0]) else UNPREDICTED
         directions = torch.cat([*(gradient.sign() for gradient in self.gradients), self._directions])
         small = min(max(SMALLEST_STEP, VALUES_CROSSING / self.point.numel()), 0.1)
 
@@ -175,7 +183,15 @@ class Probe:
             pairs = zip(at(ahead), at(behind), strict=True)
             if self._predicts(directions, [(one - other) * LEVELS / (ahead - behind) for one, other in pairs]):
                 return None
-        return "the gradient does not predict the outputs (part of the model is hidden from it, or saturated)"
+        return UNPREDICTED
+
+    def _rises_as_predicted(self, gradient: Tensor) -> bool:
+        for step in (levels / LEVELS for levels in COARSE_STEPS):
+            (moved,) = self._run(self.runner, self.point + step * gradient.sign())
+            rise = ((moved - self.outputs[0]) @ self._weights[0]).sum()
+            if abs(rise / (step * gradient.abs().sum()) - 1) <= TOLERATED_ERROR:
+                return True
+        return False
 
     def is_true_at(self, runner: Runner, image: Tensor, levels: int) -> bool:
         """Whether the gradient at an image predicts what a step of whole levels does to the outputs.

@@ -25,12 +25,13 @@ from pytest_vlprobust.models.albef.text import caption_words
 from pytest_vlprobust.progress import progress
 from pytest_vlprobust.runtime.devices import DTYPES, BatchSize, choose_device, choose_precision, device_kind
 from pytest_vlprobust.runtime.fingerprints import digest, loaded_from, setup_digest, weights_digest
-from pytest_vlprobust.runtime.half_precision import Feeding, feeding_that_works, half_type
+from pytest_vlprobust.runtime.half_precision import PRECISION_OF, Feeding, feeding_that_works, half_type
 from pytest_vlprobust.runtime.isolation import Isolation
 from pytest_vlprobust.runtime.model_input_images import Pixels, input_size, resize
 from pytest_vlprobust.runtime.runner import Runner, batched
 from pytest_vlprobust.runtime.twin.copying import frozen_copy
-from pytest_vlprobust.runtime.uploads import pixels_for
+from pytest_vlprobust.runtime.uploads import Uploads
+from pytest_vlprobust.runtime.whole_images import WholeImages
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks.base import Task
@@ -99,22 +100,26 @@ class PreparedModel:
         self, model: nn.Module, data: Dataset, spec: Spec, run: Run, target: "PreparedModel | None" = None
     ) -> None:
         """With a `target`, this is its source or its surrogate, and runs in float32 on its data and its input."""
-        # Its modules may be the target's own, which must stay narrow.
-        model = frozen_copy(model) if target and half_type(model) else model
-        self.model, self.spec, self.run = model, spec, run
-        self.device = choose_device(run.device)
-        self._isolation = Isolation(model, self.device, widens=target is not None)
-        self.half = None if target else half_type(model)
         spec.task.check_model(model)
         self.task_type = spec.task.for_model(model)
+        widens = target is not None and not self.task_type.generates()
+        # Its modules may be the target's own, which must stay narrow.
+        model = frozen_copy(model) if widens and half_type(model) else model
+        self.model, self.spec, self.run = model, spec, run
+        self.device = choose_device(run.device)
+        self._isolation = Isolation(model, self.device, widens=widens)
+        self.half = None if widens else half_type(model)
+        is_searched_in_half = self.half and self.task_type.generates()
+        self._label = PRECISION_OF[self.half] if self.half and is_searched_in_half else "fp32"
         self.data, count = (data, 0) if target else arrange(data, spec)
         self.positions: Sequence[int] = target.positions if target else range(count)
         """Of the samples to attack."""
         self.precision = "fp32" if spec.paper else choose_precision(run.precision, self.device)
-        self.pixels: Pixels = target.pixels if target else pixels_for(model, self.data, self.device, spec.pipeline)
+        self.precision = self._label if is_searched_in_half else self.precision
+        self.pixels: Pixels = target.pixels if target else self._pixels()
         self._feeding = Feeding()
         self._prepare: Callable[[Tensor], Tensor] = lambda pixels: pixels
-        if target and input_size(model) != input_size(target.model):
+        if target and widens and input_size(model) != input_size(target.model):
             self._prepare = partial(resize, size=input_size(model), antialias=True)
         self.notes: list[str] = []
         self.masking_by_eps: dict[float, str | None] = {}
@@ -122,17 +127,19 @@ class PreparedModel:
         self.weights = weights_digest(model)
         self.data_digest: str = target.data_digest if target else spec.task.fingerprint(data)
         with self.active():
-            first_images = self.pixels.levels(range(min(IMAGES_FINGERPRINTED, len(self.data))))
+            first_images = self.pixels.overview(range(min(IMAGES_FINGERPRINTED, len(self.data))))
             check_images(first_images, self.data)
             one_at_a_time, image = BatchSize(1, 1), self.pixels([0])
-            if self.half:
+            if self.half and not is_searched_in_half:
 
                 def trial(feeding: Feeding) -> Probe:
                     return Probe(self._runner(one_at_a_time, feeding), self.task_type, image, takes_gradients=False)
 
                 self._feeding = feeding_that_works(trial, self.half)
             runner = self._runner(one_at_a_time)
-            has_helper = self.half or spec.surrogate is not None or spec.source is not None
+            has_helper = (
+                (self.half and not is_searched_in_half) or spec.surrogate is not None or spec.source is not None
+            )
             is_searched = target is not None or (has_gradient(model) and not has_helper)
             self.probe = one_at_a_time.halving(
                 lambda: Probe(runner, self.task_type, image, takes_gradients=is_searched)
@@ -151,6 +158,7 @@ class PreparedModel:
                 spec.task.name,
                 setup_digest(self.task_type),
                 spec.paper,
+                spec.say,
                 spec.pipeline and setup_digest(spec.pipeline),
             )
         self.identity: str = digest(self.weights, self.data_digest, seen_as, device_kind(self.device), run.batch_size)
@@ -164,6 +172,16 @@ class PreparedModel:
         self.judge = self._runner(self.batch)
         self.gallery = Gallery(self.judge, self.pixels, self._memory())
         self.searches = SearchModels(model, self.judge, self.probe, self.precision, spec.paper, self.notes)
+
+    def _pixels(self) -> Pixels:
+        if self.spec.pipeline is not None:
+            return Uploads(self.model, self.data, self.device, self.spec.pipeline)
+        if not self.task_type.generates():
+            return Pixels(self.model, self.data, self.device)
+        pixels = WholeImages(self.model, self.data, self.device)
+        for position in self.positions:
+            pixels.batch_key(position)  # So that an image that is too large is refused now.
+        return pixels
 
     def narrowed(self, spec: Spec, run: Run, positions: Sequence[int]) -> Self:
         """For another attack, budget or seed on a few samples, with no new look at the model."""
@@ -211,12 +229,15 @@ class PreparedModel:
             self.task_type.needs,
             self.device,
             batch,
+            label=self._label,
             around=fed.around,
             prepare=lambda pixels: prepare(pixels).to(fed.pixel_type),
         )
 
     def task(self, kinds: tuple[str, ...]) -> Task:
-        return self.task_type(self.data, self.gallery, self.spec.k, kinds)
+        task = self.task_type(self.data, self.gallery, self.spec.k, kinds)
+        task.say = self.spec.say or ""
+        return task
 
     def clean_outcomes(self, task: Task, positions: Sequence[int] | None = None) -> dict[QueryId, Outcome]:
         """How some samples, by default those to attack, fare in the task's gallery."""

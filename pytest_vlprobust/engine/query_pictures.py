@@ -14,6 +14,8 @@ def evidence_for(pixels: Pixels, task: type[Task], judge: Runner, query: Query) 
         return Evidence(clean, rival_image=pixels.original(position_of[query.answer]))
     if not task.has_boxes:
         return Evidence(clean)
+    if judge.joint:
+        return Evidence(clean, window=pixels.window(position_of[query.sample]))
     with Isolation(pixels.model, pixels.device).active():
         clean_heat, heat = (
             task.heat_map(judge, as_pixels([image], pixels.device), texts).numpy(force=True)

@@ -116,7 +116,9 @@ class Scoreboard:
                 raise InconclusiveError(no_verdict("the attack gave no inputs for a query that is right when clean"))
             entry = self.unchanged(query.sample)
         own = entry.case.part(query.slot)
-        rival = outcome.rivals[0]
+        rival, answer = outcome.rivals[0], outcome.said
+        if answer is None:
+            answer = "" if rival == NOBODY else self.task.describe(query, rival)
         return Query(
             sample=self.prepared.data[query.sample].id,
             kind=query.kind,
@@ -128,10 +130,12 @@ class Scoreboard:
             clean_margin=clean.margin,
             margin=outcome.margin,
             expected=self.task.expected(query),
-            answer="" if rival == NOBODY else self.task.describe(query, rival),
+            answer=answer,
             clean_texts=tuple(whole[slot] for slot in own.slots),
             texts=own.texts,
             distance=entry.distance,
             stage=entry.stage,
             witness=entry.witness,
+            clean_answer=(clean.said or "") if self.task.generates() else "",
+            is_valid=self.task.is_valid(query, answer) if outcome.margin <= 0 else None,
         )

@@ -11,7 +11,7 @@ from pytest_vlprobust.capabilities import HasTwin, can
 from pytest_vlprobust.engine.gradient_probe import Probe
 from pytest_vlprobust.runtime.devices import DTYPES
 from pytest_vlprobust.runtime.int8_products import IntegerProducts
-from pytest_vlprobust.runtime.mixed_precision import mixed_precision
+from pytest_vlprobust.runtime.mixed_precision import mixed_precision, plain_autocast
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.runtime.straight_through_gradient import StraightThrough
 
@@ -28,12 +28,12 @@ class SearchModels:
         self._twin_products: IntegerProducts | None = None
 
     def _runner(self, model: Any, **options: Any) -> Runner:
-        options.setdefault("prepare", self.judge.prepare)
+        options = {"prepare": self.judge.prepare, "label": self.judge.label} | options
         return Runner(model, self.judge.task, self.judge.needs, self.judge.device, self.judge.batch, **options)
 
     @cached_property
     def plain(self) -> Runner:
-        """The model itself in float32, with a gradient made for it if it hides its own."""
+        """The model itself, as it is judged, with a gradient made for it if it hides its own."""
         if self.probe.masking and not self.probe.is_random:
             bridge = StraightThrough()
             prepare: Callable[[Tensor], Tensor] = self.judge.prepare
@@ -56,9 +56,14 @@ class SearchModels:
 
     @cached_property
     def fast(self) -> Runner:
-        if self.probe.masking or self.paper:
-            return self.plain
         dtype = DTYPES[self.precision]
+        if self.probe.masking or self.paper or self.probe.is_coarse:
+            return self.plain
+        if self.judge.generates:
+            # Nothing finer than autocast, which alone is in force again when a layer is recomputed.
+            around = partial(plain_autocast, self.judge.device, dtype)
+            runner = self._runner(self.model, around=around, label=self.precision)
+            return self.plain if dtype == torch.float32 else self._if_it_agrees(runner)
         twin = self.model.for_search(dtype) if can(self.model, HasTwin) else None
         model, suffix = (self.model, "") if twin is None else (twin, " twin")
         products = IntegerProducts(model, same_bits=False)
@@ -72,9 +77,12 @@ class SearchModels:
             return self.plain
         else:
             runner = self._runner(model, around=partial(mixed_precision, self.judge.device, dtype), label=label)
+        return self._if_it_agrees(runner)
+
+    def _if_it_agrees(self, runner: Runner) -> Runner:
         if self.probe.agreement_with(runner) > LEAST_AGREEMENT:
             return runner
-        self.notes.append(f"searched in plain float32, since the faster {label} path changed the gradient")
+        self.notes.append(f"searched in plain float32, since the faster {runner.precision} path changed the gradient")
         return self.plain
 
     @cached_property

@@ -26,6 +26,8 @@ DEVIATIONS_PAST_THE_TIE = 2
 
 
 def check_gives_gradients(model: nn.Module) -> None:
+    if reason := getattr(model, "why_no_gradient", None):
+        raise InputError(f"{name_of(model)} has no gradient, and this attack needs one: {reason}.")
     if not has_gradient(model):
         raise InputError(
             f"{name_of(model)} has no gradient, and this attack needs one. {REMEDY}. "
@@ -34,6 +36,8 @@ def check_gives_gradients(model: nn.Module) -> None:
 
 
 def check_fits(surrogate: nn.Module, model: nn.Module, task: type[Task]) -> None:
+    if task.generates():
+        raise InputError(f"{task.name} takes no surrogate: the model is searched as it is served. Or use source=.")
     classes = [sorted(map(str, getattr(each, "classes", ()))) for each in (surrogate, model)]
     form = task.for_model(model)
     if task.for_model(surrogate) is not form or (form.has_classes and classes[0] != classes[1]):

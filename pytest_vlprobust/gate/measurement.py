@@ -58,6 +58,9 @@ class Query:
     """Of the witness from the clean image, as the threat measures it."""
     stage: str
     witness: Witness = field(compare=False, repr=False)
+    clean_answer: str = ""
+    is_valid: bool | None = None
+    """For a generated answer that is wrong: whether it is another valid answer, and not gibberish or silence."""
 
     @property
     def broken(self) -> bool:

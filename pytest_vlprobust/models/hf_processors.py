@@ -13,15 +13,16 @@ from pytest_vlprobust.units import LEVELS
 class ProcessorSteps:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
-        black, white = self._run(Image.new("RGB", (48, 32))), self._run(Image.new("RGB", (32, 64), "white"))
-        if black.shape != white.shape:
+        wide, tall = self._run(Image.new("RGB", (48, 32))), self._run(Image.new("RGB", (32, 64)))
+        if wide.shape != tall.shape:
             raise InputError(
                 "the image processor gives images of varying size, and a gate needs one size. "
                 "Give it a `size` with a height and a width, or turn on `do_center_crop`."
             )
-        self.size: tuple[int, int] = black.shape[1], black.shape[2]
+        self.size: tuple[int, int] = wide.shape[1], wide.shape[2]
         # Some processors shift or divide once more than their mean and deviation say, as ALIGN's does.
-        low, high = (each[:, self.size[0] // 2, self.size[1] // 2] for each in (black, white))
+        squares = (self._run(Image.new("RGB", (32, 32), colour)) for colour in ("black", "white"))
+        low, high = (each[:, self.size[0] // 2, self.size[1] // 2] for each in squares)
         measured = torch.stack([-low, torch.ones_like(low)]) / (high - low)
         # The stated figures are exact to the last bit, where they tell the whole story.
         stated = self._stated_statistics()

@@ -5,12 +5,11 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import reduce
 from typing import Any, Self
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.runtime.model_input_images import levels_of
 from pytest_vlprobust.tasks.base import Task
 from pytest_vlprobust.tasks.contest import NOBODY, Outcome, QueryId
 from pytest_vlprobust.validation import check_count
@@ -35,13 +34,11 @@ class Context:
 
     @classmethod
     def of(cls, task: Task, sample: int, clean: Mapping[QueryId, Outcome]) -> Self:
-        """The decoy is the model's best wrong answer where that is a text, and else is about another sample."""
+        """The decoy is the model's best wrong answer where that is a text, and else the task's."""
         of_image = QueryId(sample, task.query_kinds[0], None)
         if of_image in clean and (rival := clean[of_image].rivals[0]) != NOBODY:
             return cls(task.describe(of_image, rival), str(task.judge.device))
-        own, count = task.texts(task.data[sample]), len(task.data)
-        others = (text for step in range(1, count) for text in task.texts(task.data[(sample + step) % count]))
-        return cls(next((text for text in others if text not in own), ""), str(task.judge.device))
+        return cls(task.decoy(sample), str(task.judge.device))
 
 
 NO_CONTEXT = Context()
@@ -95,7 +92,7 @@ class Perturbation(Printable):
         changed = self.change_image(clean, context)
         if not isinstance(changed, Image.Image) or (changed.mode, changed.size) != ("RGB", clean.size):
             raise InputError(f"{self!r} must return an RGB PIL image of the size that it was given.")
-        return torch.from_numpy(np.array(changed)).permute(2, 0, 1)
+        return levels_of(changed)
 
 
 @dataclass(frozen=True, repr=False, init=False)

@@ -34,6 +34,7 @@ def vlp_robust(
     surrogate: object = None,
     pipeline: Callable[[Any], Any] | None = None,
     labels: Sequence[str] | None = None,
+    say: str | None = None,
     quantize: bool | None = None,
     skip_unsupported: bool = False,
     **options: Any,

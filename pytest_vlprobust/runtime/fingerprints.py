@@ -33,6 +33,10 @@ def name_of(model: nn.Module) -> str:
     return loaded_from.get(model) or type(_unwrapped(model) or model).__name__
 
 
+def is_written_by_user(model: nn.Module) -> bool:
+    return is_users_own(_unwrapped(model) or model)
+
+
 def function_name(function: object) -> str:
     """It stays the same when a named function is edited, and tells apart those that share a name or have none."""
     if isinstance(function, partial):

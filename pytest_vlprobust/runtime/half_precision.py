@@ -13,6 +13,7 @@ from pytest_vlprobust.errors import InputError, first_line
 from pytest_vlprobust.runtime.devices import is_out_of_memory
 
 NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+PRECISION_OF = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def half_type(model: nn.Module) -> torch.dtype | None:

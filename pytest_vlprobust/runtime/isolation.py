@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_vlprobust.capabilities import Generates, can
 from pytest_vlprobust.runtime.fingerprints import digest, is_users_own, plain_tensors
 from pytest_vlprobust.runtime.torch_settings import set_within, use_plain_arithmetic
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
 VALUES_WATCHED = 16
+MOST_BYTES_COPIED = 2 << 30
 
 
 class Isolation:
@@ -20,6 +22,7 @@ class Isolation:
 
     Stand-ins take the places of its tensors, so the originals and their gradients are never touched. What the model
     does to itself there, such as merging an adapter in `eval()`, lasts for the loan and never reaches its owner.
+    A generative model may fill its devices, so one that is on them already is used as it is, frozen for the while.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, *, widens: bool = False) -> None:
@@ -27,6 +30,10 @@ class Isolation:
         self.model, self.device, self._widens = model, device, widens
         # The libraries that we know never write to a weight in eval mode, so theirs need no copy.
         self._copies = any(map(is_users_own, model.modules()))
+        self._stays_put = can(model, Generates) and not all(weight.is_cpu for weight in self.model.parameters())
+        if can(model, Generates):
+            size = sum(weight.nbytes for weight in self.model.parameters())
+            self._copies &= not self._stays_put and size <= MOST_BYTES_COPIED
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._is_prepared = False
         with torch.inference_mode(False):
@@ -45,6 +52,8 @@ class Isolation:
         return found
 
     def _stand_in(self, tensor: Any, device: torch.device | None = None) -> Any:
+        if self._stays_put:
+            return tensor
         if isinstance(tensor, Tensor) and tensor not in self._stand_ins:
             dtype = tensor.dtype
             if dtype == torch.float64 or (self._widens and tensor.is_floating_point()):
@@ -67,6 +76,8 @@ class Isolation:
                     set_within(stack, module, "training", False)
                     for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                         set_within(stack, module, name, self._stand_in(tensor))
+            for weight in self.model.parameters() if self._stays_put else ():
+                set_within(stack, weight, "requires_grad", False)
             if not self._is_prepared:
                 try:
                     self.model.eval()

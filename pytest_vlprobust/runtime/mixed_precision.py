@@ -16,6 +16,10 @@ def mixed_precision(device: torch.device, dtype: torch.dtype, pixels: Tensor | N
         yield
 
 
+def plain_autocast(device: torch.device, dtype: torch.dtype, pixels: Tensor | None) -> torch.autocast:
+    return torch.autocast(device.type, dtype)
+
+
 class _Float32Ends(TorchFunctionMode):
     """Half precision is too coarse for a fraction of an 8-bit level, and for the head's small differences."""
 

@@ -1,8 +1,9 @@
 """A data set's images at the model's size, as 8-bit tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ def to_levels(pixels: Tensor) -> Tensor:
     return (pixels * LEVELS).round().to(torch.uint8)
 
 
+def levels_of(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
 def to_unit_range(image: Tensor) -> Tensor:
     """Float pixels, from either 8-bit levels or float pixels."""
     return image.float() / LEVELS if image.dtype == torch.uint8 else image
@@ -61,7 +66,7 @@ def preprocess(model: Any, image: Image.Image) -> Tensor:
     """3 x H x W levels."""
     height, width = input_size(model)
     if not can(model, Preprocesses):
-        return torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BICUBIC))).permute(2, 0, 1)
+        return levels_of(image.resize((width, height), Image.Resampling.BICUBIC))
     pixels = as_tensor(model.preprocess(image))
     if not isinstance(pixels, Tensor) or pixels.shape != (3, height, width):
         got = tuple(pixels.shape) if isinstance(pixels, Tensor) else type(pixels).__name__
@@ -87,12 +92,22 @@ class Pixels:
 
     def __init__(self, model: Any, data: Dataset, device: torch.device) -> None:
         self.model, self.data, self.device = model, data, device
-        height, width = input_size(model)
-        self._room = int(SHARE_OF_MEMORY_KEPT * total_memory(device)) // (3 * height * width)
+        self._room = self._images_kept()
         self._pool = ThreadPoolExecutor(max(torch.get_num_threads(), 2))
         self._jobs: dict[int, Future[Tensor]] = {}
         self._needed: set[int] = set()
         self._windows: dict[tuple[int, int], tuple[int, int, int, int]] = {}
+
+    def _images_kept(self) -> int:
+        return int(SHARE_OF_MEMORY_KEPT * total_memory(self.device)) // (3 * prod(input_size(self.model)))
+
+    def batch_key(self, position: int) -> Hashable:
+        """Images may be attacked together if they have the same. With None, an image goes alone."""
+        return ()
+
+    def overview(self, positions: Sequence[int]) -> Tensor:
+        """`levels`, for a look at images that may not go together."""
+        return self.levels(positions)
 
     def window(self, position: int) -> tuple[int, int, int, int]:
         if (size := image_size(self.data[position].image)) not in self._windows:

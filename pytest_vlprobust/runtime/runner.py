@@ -18,10 +18,12 @@ from pytest_vlprobust.capabilities import (
     Embeds,
     Fuses,
     FusesPooled,
+    Generates,
     HasTextEncoder,
     PoolsImages,
     VariesByTask,
     can,
+    is_joint,
     why_not,
 )
 from pytest_vlprobust.errors import InputError
@@ -48,7 +50,7 @@ class Seen:
     embedding: Tensor
     """B x D, of unit length. For a classifier, its scores, with the columns in the order of their classes' names."""
     tokens: Tensor
-    """B x N x W."""
+    """B x N x W. For a model that takes images and texts in one call, the pixels themselves."""
 
     def __getitem__(self, rows: Tensor | slice | list[int]) -> "Seen":
         return Seen(self.embedding[rows], self.tokens[rows])
@@ -104,6 +106,7 @@ class Runner:
         self.task, self.needs, self.fused = task, needs, Fuses in needs
         self.aligned = Embeds in needs or (self.fused and not why_not(model, (Embeds,), "retrieval"))
         """Whether it has embeddings of images and texts in one space."""
+        self.generates, self.joint = Generates in needs, is_joint(needs)
         self._recent_texts: dict[str, Tensor] = {}
         self._front: Callable[[Tensor], Tensor] = lambda images: images
 
@@ -122,6 +125,8 @@ class Runner:
 
     def see(self, images: Tensor) -> Seen:
         pixels = self._front(images)
+        if self.joint:
+            return Seen(pixels.new_empty(len(pixels), 0), self.prepare(pixels))
         digests = (
             []
             if self.last_seen is None
@@ -154,6 +159,17 @@ class Runner:
         classes = list(map(str, self.model.classes))
         scores = _rows("classify", self.model.classify(pixels), len(pixels), len(classes))
         return scores.to(self.device)[:, sorted(range(len(classes)), key=classes.__getitem__)]
+
+    def with_each_text(self, call: Callable[[Tensor, slice], T], seen: Seen, counts: Sequence[int]) -> list[T]:
+        """For a joint model, where each image has so many texts: `call` gets a batch of texts, with an image each."""
+        owners, size = [row for row, count in enumerate(counts) for _ in range(count)], self.batch.images
+        parts = []
+        for start in range(0, len(owners), size):
+            # Unlike an index, this has a deterministic gradient.
+            pixels = torch.stack([seen.tokens[row] for row in owners[start : start + size]])
+            with self.around(pixels):
+                parts.append(call(pixels, slice(start, start + size)))
+        return parts
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """T x D, of unit length."""

@@ -40,10 +40,6 @@ UNFOLLOWED = (
 )
 
 
-def pixels_for(model: Any, data: Dataset, device: torch.device, pipeline: Pipeline | None) -> Pixels:
-    return Pixels(model, data, device) if pipeline is None else Uploads(model, data, device, pipeline)
-
-
 class Uploads(Pixels):
     vary_in_size = True
 
@@ -55,6 +51,9 @@ class Uploads(Pixels):
         first = open_image(data[0].image)
         if len({digest(self.serve(first)) for _ in range(REPEATS)}) > 1:
             raise InconclusiveError(no_verdict(RANDOM))
+
+    def batch_key(self, position: int) -> None:
+        return None
 
     def serve(self, image: Image.Image) -> Tensor:
         with self._one_at_a_time:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 from xxhash import xxh3_64_intdigest
 
-from pytest_vlprobust.capabilities import Embeds, Fuses, why_not
+from pytest_vlprobust.capabilities import Embeds, Fuses, Generates, can, is_joint, why_not
 from pytest_vlprobust.data import Dataset
 from pytest_vlprobust.data.samples import Sample
 from pytest_vlprobust.errors import InputError, UnsupportedTaskError
+from pytest_vlprobust.runtime.fingerprints import is_written_by_user, name_of
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.contest import NOBODY, Case, Contest, Outcome, QueryId, Rule
 from pytest_vlprobust.tasks.gallery import Gallery, LoadImage
@@ -25,6 +26,7 @@ _ADAPTERS = {
     "transformers": "pytest_vlprobust.models.hf_dual.TransformersDual(model, tokenizer, image_processor)",
     "open_clip": "pytest_vlprobust.models.open_clip_dual.OpenClipDual(model, tokenizer)",
 }
+_GENERATIVE_ADAPTER = "pytest_vlprobust.models.hf_generative.TransformersGenerative(model, processor)"
 
 Scorer = Callable[[Seen], Contest]
 
@@ -63,17 +65,22 @@ class Task(ABC):
     has_boxes: ClassVar[bool] = False
     slow_to_judge: ClassVar[bool] = False
     """Whether clean outcomes are worth sharing between evaluations."""
+    judges_noise: ClassVar[float] = 0.0
+    """How far past the tie a witness must go, to hold in another precision or on another machine."""
+    say: str = ""
+    """On an instance, the marker's argument."""
 
     @classmethod
-    def check_model(cls, model: object) -> None:
-        size, name = getattr(model, "image_size", None), type(model).__name__
+    def check_model(cls, model: Any) -> None:
+        size, name, form = getattr(model, "image_size", None), name_of(model), cls.for_model(model)
         if size is None and (adapter := _ADAPTERS.get(type(model).__module__.partition(".")[0])):
+            adapter = _GENERATIVE_ADAPTER if form.generates() else adapter
             raise InputError(
                 f"{name} needs its tokenizer and preprocessing. Load it by a spec, or wrap it in {adapter}."
             )
-        if size is None:
+        if size is None and not form.generates() and not can(model, Generates):
             raise InputError(f"{name} has no image_size: give it an int, or a height and a width.")
-        if reason := why_not(model, cls.for_model(model).needs, cls.head):
+        if reason := why_not(model, form.needs, cls.head, names_members=is_written_by_user(model)):
             raise UnsupportedTaskError(f"{name} cannot do {cls.name}: {reason}.")
 
     @classmethod
@@ -96,6 +103,25 @@ class Task(ABC):
         """The head that reads the fused class tokens."""
         scores: Tensor = model.match_logit(pooled)
         return scores
+
+    @classmethod
+    def generates(cls) -> bool:
+        """Whether the model writes its answer. Such a model is searched as it is served, on images of any size."""
+        return Generates in cls.needs
+
+    @classmethod
+    def takes_both_at_once(cls) -> bool:
+        return is_joint(cls.needs)
+
+    @classmethod
+    def probed(cls, runner: Runner, seen: Seen, text: str) -> Tensor:
+        """For a model that takes images and texts in one call: B rows of the outputs that a score rests on."""
+        raise NotImplementedError
+
+    @classmethod
+    def saying(cls) -> type["Task"]:
+        """The form of this task in which an attack must make the model say a text."""
+        raise InputError(f"say is for vqa, and this test's task is {cls.name}.")
 
     @classmethod
     def texts(cls, sample: Sample) -> tuple[str, ...]:
@@ -187,6 +213,16 @@ class Task(ABC):
     @abstractmethod
     def commonest_answer(self, samples: int) -> dict[str, float]:
         """For each kind of query, the accuracy of always giving one answer."""
+
+    def is_valid(self, query: QueryId, said: str) -> bool | None:
+        """Whether a wrong text that the model wrote is an answer at all. None where that does not arise."""
+        return None
+
+    def decoy(self, sample: int) -> str:
+        """A wrong answer in words, where the image is no query. By default, a text about another sample."""
+        own, count = self.texts(self.data[sample]), len(self.data)
+        others = (text for step in range(1, count) for text in self.texts(self.data[(sample + step) % count]))
+        return next((text for text in others if text not in own), "")
 
     def among_attacked(self, images: Mapping[int, LoadImage], texts: Mapping[int, Sequence[str]]) -> "Task":
         """For a task that ranks: the same task, with these samples' attacked inputs as the wrong answers."""

@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     rank: int
     rivals: list[int]
     """The best wrong answers, best first."""
+    said: str | None = None
+    """What the model answered, where that is made anew for each image and is not one of a fixed set."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ class Gallery:
         return seen.embedding.clone(), seen.tokens[: max(kept, 0)].clone()
 
     def complete(self, positions: Sequence[int]) -> None:
+        if self.judge.joint:
+            return
         step = self.judge.batch.images
         starts = sorted(
             {position - position % step for position in positions if position not in self.memory.embeddings}
@@ -92,6 +94,9 @@ class Gallery:
         """What the model saw in each image in turn. Tokens that there was no room to keep are computed again."""
         self.complete(positions)
         for some in batched(positions, self.judge.batch.images):
+            if self.judge.joint:
+                yield from (self.judge.see(self.pixels([position])) for position in some)
+                continue
             if not self.judge.fused:
                 yield from (Seen(row[None], row[None, :0]) for row in map(self.memory.embeddings.__getitem__, some))
                 continue

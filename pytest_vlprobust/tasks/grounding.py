@@ -68,11 +68,12 @@ def box_weights(boxes: NDArray[np.float64], window: Sequence[int], grid: Sequenc
     return weights[0], weights[1]
 
 
-def overlaps(some: NDArray[np.float64], others: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The intersection over the union, for each of `some` boxes with each of the `others`."""
-    (start, size), (their_start, their_size) = np.split(some[:, None], 2, 2), np.split(others[None], 2, 2)
-    shared = (np.minimum(start + size, their_start + their_size) - np.maximum(start, their_start)).clip(0).prod(2)
-    return shared / (size.prod(2) + their_size.prod(2) - shared)  # type: ignore[no-any-return]
+def overlaps(some: Tensor, others: Tensor) -> Tensor:
+    """The intersection over the union of boxes, which are along the last axis."""
+    (start, size), (their_start, their_size) = some.split(2, -1), others.split(2, -1)
+    shared = ((start + size).minimum(their_start + their_size) - start.maximum(their_start)).clamp(min=0)
+    shared, area, their_area = (sides[..., 0] * sides[..., 1] for sides in (shared, size.clamp(min=0), their_size))
+    return shared / (area + their_area - shared)
 
 
 class _Layout(NamedTuple):
@@ -116,8 +117,9 @@ class Grounding(Task):
             sample = self.data[position]
             size = image_size(sample.image)
             boxes = np.array([(0, 0, 0, 0), *(sample.proposals or proposal_grid(*size))], np.float64)
-            hits = overlaps(np.array([phrase.box for phrase in sample.phrases]), boxes) >= LEAST_OVERLAP
-            self._layouts[position] = _Layout(self.gallery.pixels.window(position), boxes, torch.from_numpy(hits))
+            truths = torch.tensor([phrase.box for phrase in sample.phrases], dtype=torch.float64)
+            hits = overlaps(truths[:, None], torch.from_numpy(boxes)) >= LEAST_OVERLAP
+            self._layouts[position] = _Layout(self.gallery.pixels.window(position), boxes, hits)
         return self._layouts[position]
 
     def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:
@@ -146,10 +148,10 @@ class Grounding(Task):
         return score
 
     def expected(self, query: QueryId) -> str:
-        return _box_text(self.data[query.sample].phrases[query.slot or 0].box)
+        return box_text(self.data[query.sample].phrases[query.slot or 0].box)
 
     def describe(self, query: QueryId, answer: int) -> str:
-        return "no box" if answer == NO_BOX else _box_text(self._layout(query.sample).boxes[answer].tolist())
+        return "no box" if answer == NO_BOX else box_text(self._layout(query.sample).boxes[answer].tolist())
 
     def commonest_answer(self, samples: int) -> dict[str, float]:
         # Only the grid's boxes mean the same from one image to the next.
@@ -159,5 +161,5 @@ class Grounding(Task):
         return {ACCURACY_KIND: float(hits.float().mean(0).max())}
 
 
-def _box_text(box: Sequence[float]) -> str:
+def box_text(box: Sequence[float]) -> str:
     return "box " + ", ".join(f"{value:.0f}" for value in box)

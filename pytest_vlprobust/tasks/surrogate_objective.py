@@ -16,7 +16,6 @@ class SurrogateObjective(TaskObjective):
     """`task` and `search` are the surrogate's. Every step is scored by the model under test."""
 
     under_test: Task
-    judges_noise: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,10 +29,11 @@ class TaskObjective(Objective):
     most_images: int | None = None
     """Set where the images are larger than the model's own."""
     draws: int = 1
+    judges_noise: float = 0.0
 
     def __post_init__(self) -> None:
         self.rule, self.device, self.swaps_both_ways = self.task.rule, self.search.device, self.task.swaps_both_ways
-        self.in_half_precision = self.search.precision in ("bf16", "fp16")
+        self.in_half_precision = self.search.precision in ("bf16", "fp16") and self.search is not self.float32_search
         self.loss_scale = FLOAT16_LOSS_SCALE if self.search.precision == "fp16" else 1.0
 
     @property

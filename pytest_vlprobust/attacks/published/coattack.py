@@ -41,6 +41,8 @@ class _Setting:
     def fitted(self, task: type[Task], fused: bool) -> Self:
         target = self.target or ("logit" if not task.ranks else "multi" if fused else "uni")
         pooling = self.pooling or ("full" if fused and target != "uni" else "cls")
+        if task.takes_both_at_once() and (target, pooling) != ("logit", "cls"):
+            raise InputError(f'this model shows no embeddings, so {task.name} here takes only target="logit".')
         if not fused and (target == "multi" or pooling == "full"):
             raise InputError(
                 f'target="multi" and pooling="full" need a fused model, and {task.name} here uses a dual encoder.'

@@ -137,6 +137,8 @@ class EmbeddingLosses:
             return self._multimodal(texts, [(alpha, self._steering(self.problem.texts))])
         if self.target == "uni":
             first, second = self._unimodal(), self._from_texts(texts)
+        elif self.problem.search.joint:  # It shows no embedding for the first term to move.
+            return self._cross_entropy(swapped)
         else:
             first = self._multimodal(texts) if self.problem.search.fused else self._unimodal()
             second = self._cross_entropy(swapped)

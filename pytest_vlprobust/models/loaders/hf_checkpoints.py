@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, MODEL_MAPPING_NAMES
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.models.hf_dual import TransformersDual, is_dual_encoder
-from pytest_vlprobust.models.loaders.hub import from_hub, load_pretrained, load_tokenizer
+from pytest_vlprobust.models.loaders.hub import from_hub, load_pretrained, load_tokenizer, loading
 from pytest_vlprobust.models.loaders.weight_files import check_keys
 
 # These have a dual encoder's methods, but they give tokens, or embeddings that the model was not trained to compare.
 _NOT_DUAL = ("blip", "blip-2", "flava", "owlv2", "owlvit")
+_DETECTORS = {"owlv2": "Owlv2ForObjectDetection", "owlvit": "OwlViTForObjectDetection"}
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -34,7 +35,8 @@ class _Source(NamedTuple):
     revision: str | None = None
 
 
-def load_transformers(name: str) -> nn.Module:
+def load_transformers(name: str, **image_options: Any) -> nn.Module:
+    """`image_options` change the settings of its image processor."""
     name = _checked_name(name)
     try:
         base = _adapter_base(name)
@@ -45,11 +47,26 @@ def load_transformers(name: str) -> nn.Module:
             raise
         raise InputError(f"there is no folder {Path(name).absolute()}, and as a hub id: {error}") from error
     tokenizer = load_tokenizer(*_holder(_Source(name), base, TOKENIZER_FILES, "tokenizer"))
-    processor = load_image_processor(*_holder(_Source(name), base, PROCESSOR_FILES, "image processor"))
+    processor_source = _holder(_Source(name), base, PROCESSOR_FILES, "image processor")
+    processor = load_image_processor(*processor_source, **image_options)
+    if issubclass(model_class, transformers.GenerationMixin):
+        from pytest_vlprobust.models.hf_generative import TransformersGenerative
+
+        load_both = transformers.AutoProcessor.from_pretrained
+        both = from_hub(load_both, processor_source.name, revision=processor_source.revision, trust_remote_code=False)
+        both.tokenizer, both.image_processor = tokenizer, processor
+        model = load_pretrained(model_class, weights.name, revision=weights.revision, dtype="auto")
+        # Too large to widen, and so not merged: PEFT adds the adapter's part in float32.
+        return TransformersGenerative(_with_adapter(model, name) if base else model, both).eval()
     # An adapter is merged in float32, since half precision would round much of it away.
     model = load_pretrained(model_class, weights.name, revision=weights.revision, dtype="float32" if base else "auto")
     if base:
-        model = _merge_adapter(model, name)
+        with loading(name):
+            model = _with_adapter(model, name).merge_and_unload(safe_merge=True).float().eval()
+    if model.config.model_type in _DETECTORS:
+        from pytest_vlprobust.models.hf_detector import TransformersDetector
+
+        return TransformersDetector(model, tokenizer, processor)
     if model.config.model_type != "blip":
         return TransformersDual(model, tokenizer, processor)
     from pytest_vlprobust.models.blip import BlipRetrieval
@@ -85,11 +102,13 @@ def _model_class(name: str, revision: str | None) -> Any:
             f"{name} is a SigLIP 2 NaFlex model, whose input size varies with the image, and a gate needs one size. "
             "Use a fixed-resolution SigLIP 2, or wrap it for py:MODULE:FACTORY."
         )
-    model_class = transformers.BlipForImageTextRetrieval if kind == "blip" else dual_encoder_class(kind)
+    classes = {**MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, **_DETECTORS, "blip": "BlipForImageTextRetrieval"}
+    model_class = dual_encoder_class(kind) or getattr(transformers, str(classes.get(kind)), None)
     if model_class is None or "AutoModel" in config.get("auto_map", {}):
         found = "a model that needs its own code, which is never run" if "auto_map" in config else f"of type {kind!r}"
         raise InputError(
-            f"{name} is {found}. hf: loads dual encoders, such as CLIP and SigLIP, and BLIP retrieval models. "
+            f"{name} is {found}. hf: loads dual encoders, such as CLIP and SigLIP, BLIP retrieval models, "
+            "image-text-to-text models and OWL detectors. "
             "Use open_clip:hf-hub:ID for an open_clip repository, or py:MODULE:FACTORY for any other model."
         )
     return model_class
@@ -101,8 +120,9 @@ def dual_encoder_class(kind: object) -> Any:
     return model_class if is_dual_encoder(model_class) and kind not in _NOT_DUAL else None
 
 
-def load_image_processor(name: str, revision: str | None = None) -> Any:
-    return from_hub(transformers.AutoImageProcessor.from_pretrained, name, revision=revision, trust_remote_code=False)
+def load_image_processor(name: str, revision: str | None = None, **options: Any) -> Any:
+    load = transformers.AutoImageProcessor.from_pretrained
+    return from_hub(load, name, revision=revision, trust_remote_code=False, **options)
 
 
 def _holder(source: _Source, base: _Source | None, files: tuple[str, ...], part: str) -> _Source:
@@ -145,10 +165,10 @@ def _adapter_base(name: str) -> _Source | None:
         raise InputError(f"the base model in {name}/adapter_config.json cannot be used: {error}") from error
 
 
-def _merge_adapter(model: Any, name: str) -> Any:
+def _with_adapter(model: Any, name: str) -> Any:
     import peft
 
-    def merge(name: str, local_files_only: bool) -> Any:
+    def adapt(name: str, local_files_only: bool) -> Any:
         config = peft.PeftConfig.from_pretrained(name, local_files_only=local_files_only)
         tuned = peft.PeftModel(model, config)
         # `PeftModel.from_pretrained` would drop this report, and with it any weight that found no place.
@@ -156,6 +176,6 @@ def _merge_adapter(model: Any, name: str) -> Any:
         # With bias="all", PEFT saves the bias of each of `modules_to_save` twice, and reads the other copy.
         unused = [key for key in report.unexpected_keys if not key.endswith(".modules_to_save.bias")]
         check_keys(name, missing=report.missing_keys, unused=unused)
-        return tuned.merge_and_unload(safe_merge=True).float().eval()
+        return tuned
 
-    return from_hub(merge, name)
+    return from_hub(adapt, name)

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from torch import nn
 
+from pytest_vlprobust.capabilities import Generates, can
 from pytest_vlprobust.errors import InputError, unknown
 from pytest_vlprobust.models.not_torch import as_module
 
@@ -32,9 +33,10 @@ def load_factory(target: str) -> nn.Module:
         raise InputError(f"cannot call py:{target}: {error}. Write py:MODULE:FACTORY[:ARG].") from error
     model = factory(*arguments)
     try:
-        return as_module(model).cpu().eval()
+        module = as_module(model)
     except InputError as error:
         raise InputError(f"py:{target}: {error}") from None
+    return module.eval() if can(model, Generates) else module.cpu().eval()
 
 
 def _import(name: str) -> ModuleType:

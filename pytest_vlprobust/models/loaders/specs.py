@@ -1,6 +1,7 @@
 """The built-in model specs. Each library is imported only when a spec needs it."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from torch import nn
 
@@ -10,9 +11,13 @@ ALIASES = {
     "blip": "hf:Salesforce/blip-itm-base-flickr",
     "clip-cnn": "open_clip:RN101-quickgelu:openai",
     "clip-vit": "open_clip:ViT-B-16-quickgelu:openai",
+    "owlvit": "hf:google/owlvit-base-patch32",
     "siglip": "hf:google/siglip-base-patch16-224",
     "siglip2": "hf:google/siglip2-base-patch16-224",
+    "smolvlm": "hf:HuggingFaceTB/SmolVLM-256M-Instruct",
 }
+# As released, SmolVLM enlarges a photo and cuts it into 13 tiles.
+_IMAGE_OPTIONS: dict[str, dict[str, Any]] = {"smolvlm": {"do_image_splitting": False, "size": {"longest_edge": 512}}}
 _ALBEF_NAMES = ("albef", "albef-coco", "tcl")
 _FORMS = {
     "albef": "albef:FILE",
@@ -41,7 +46,7 @@ def pytest_vlp_load_model(spec: str, task: str) -> nn.Module:
     if scheme == "hf":
         from pytest_vlprobust.models.loaders.hf_checkpoints import load_transformers
 
-        return load_transformers(rest)
+        return load_transformers(rest, **_IMAGE_OPTIONS.get(spec, {}))
     if scheme == "onnx":
         if missing := [name for name in ("onnxruntime", "onnx") if find_spec(name) is None]:
             raise InputError(f"{spec} needs {' and '.join(missing)}. Install this package with its `onnx` extra.")

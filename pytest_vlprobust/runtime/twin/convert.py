@@ -45,6 +45,8 @@ def _timm(layer: Any) -> _Parts:
 # By name, so that one library is not imported for another's sake. A subclass may compute anything, and is left alone.
 _READERS: dict[str, Callable[[Any], _Parts]] = {
     "transformers.models.clip.modeling_clip.CLIPEncoderLayer": _transformers,
+    "transformers.models.owlv2.modeling_owlv2.Owlv2EncoderLayer": _transformers,
+    "transformers.models.owlvit.modeling_owlvit.OwlViTEncoderLayer": _transformers,
     "transformers.models.siglip.modeling_siglip.SiglipEncoderLayer": _transformers,
     "open_clip.transformer.ResidualAttentionBlock": _open_clip,
     "timm.models.vision_transformer.Block": _timm,
