@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from pytest_vlprobust.progress import count_step
 from pytest_vlprobust.threats.base import Region, Threat
 
 Loss = Callable[[Tensor], Tensor]
@@ -91,6 +92,7 @@ def ascend(
         walk.memory["broke_down"] |= ~size.isfinite()
         walk.image = walk.project(optimiser.step(walk, values.detach(), gradient.nan_to_num(0, 0, 0), step))
         walk.steps += 1
+        count_step()
         if watcher and kept and len(kept) < len(walk.rows):
             _note_lost_gradients(walk, torch.tensor(sorted({*range(len(walk.rows))} - {*kept})))
             walk.keep(kept)

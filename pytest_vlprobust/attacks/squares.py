@@ -13,6 +13,7 @@ from pytest_vlprobust.attacks.margin_search import Aim, MarginSearch, Pace, aims
 from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.families import Family
+from pytest_vlprobust.progress import count_step
 from pytest_vlprobust.runtime.devices import tensor_on
 from pytest_vlprobust.runtime.runner import batched
 from pytest_vlprobust.threats.base import TINY, per_row
@@ -124,6 +125,7 @@ def _search(problem: Problem, aims: Sequence[Aim], tries: int, pace: Pace | None
     stripes = problem.uniform([aim.row for aim in aims], STAGE)[:, :, :1] > 0.5
     proposal = walk.memory["pattern"] = stripes.expand_as(walk.clean)
     for attempt in range(tries):
+        count_step()
         if attempt:
             proposal = painter.propose(walk.memory, walk.memory["draws"][:, attempt], attempt / tries)
         loss, kept = search.watch(walk.as_stored(walk.scatter(proposal.float()).image))

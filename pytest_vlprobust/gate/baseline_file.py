@@ -65,6 +65,13 @@ class Entry:
             for sample, words in self.outcomes[metric].items()
         }
 
+    @property
+    def shape(self) -> frozenset[tuple[str, str, int]]:
+        """How many queries each metric has of each sample. Entries can be paired only if theirs are equal."""
+        return frozenset(
+            (metric, sample, len(radii)) for metric in self.outcomes for sample, radii in self.radii(metric).items()
+        )
+
     def is_outdated_by(self, settings: Mapping[str, Any]) -> bool:
         """Whether these are the same test, but for a later revision of the attack, which may have other options."""
         revisions = self.settings.get("revision"), settings.get("revision")

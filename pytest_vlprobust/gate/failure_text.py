@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import isnan
+from typing import Any
 
 from pytest_vlprobust.gate.measurement import Measurement, Query
 from pytest_vlprobust.units import Unit
@@ -10,10 +12,13 @@ from pytest_vlprobust.units import Unit
 EXAMPLES_SHOWN = 3
 LONGEST_TEXT = 200
 
-ADVICE = """What to do next:
+HOW_TO_HARDEN = "To make the model more robust, follow docs/hardening.md in pytest-vlprobust."
+RADIUS_MEANING = "A query's radius is the smallest change to its image that makes the model wrong. Larger is better."
+ADVICE = f"""What to do next:
   - An undefended model is expected to fail this. To accept today's model and catch regressions, use attack="radius",
     record it with --vlp-save=FILE, and gate later models with --vlp-compare=FILE.
-  - To hold the model to a fixed bar, choose eps and the limit from what you measure, or train it adversarially.
+  - {HOW_TO_HARDEN}
+  - To hold the model to a fixed bar, choose eps and the limit from what you measure.
   - To see the cases, add --vlp-html=FILE."""
 ADVICE_ON_CORRUPTIONS = """What to do next:
   - Choose the severity and max_asr from what your users' inputs look like, or train with this corruption.
@@ -34,16 +39,31 @@ def explain(headline: str, result: Measurement) -> str:
     for name in result.gated:
         metric = result.metrics[name]
         low, high = map(percent, metric.interval)
-        lines.append(
-            f"  {name}: clean {percent(metric.clean)}, adversarial {percent(metric.adversarial)}, "
-            f"drop {100 * metric.drop:.0f} points, ASR {percent(metric.asr)} (95% interval {low} to {high})"
+        rates = (
+            f", adversarial {percent(metric.adversarial)}, drop {100 * metric.drop:.0f} points, "
+            f"ASR {percent(metric.asr)} (95% interval {low} to {high})"
         )
+        lines.append(f"  {name}: clean {percent(metric.clean)}" + rates * (not result.family.measures_radius))
+    lines += [f"  {RADIUS_MEANING}"] * result.family.measures_radius
     if result.family.stops_early and not result.family.measures_radius and result.stages:
         lines.append(f"  broken in stage: {_counts(result.stages)}; by a change of: {_counts(result.broken_by)}")
-    lines += [f"  the true rate may be higher: {doubt}" for doubt in result.doubts]
+    worse = "radius may be smaller" if result.family.measures_radius else "rate may be higher"
+    lines += [f"  the true {worse}: {doubt}" for doubt in result.doubts]
     if worst := result.worst(EXAMPLES_SHOWN):
         lines += ["", "Worst cases:", *(line for query in worst for line in example_lines(query, result.spec.unit))]
+        if any(query.texts != query.clean_texts for query in worst) and (caveat := swaps_caveat(result.settings)):
+            lines.append(f"  {caveat}")
     return "\n".join([*lines, "", ADVICE if result.family.has_budget else ADVICE_ON_CORRUPTIONS])
+
+
+def swaps_caveat(settings: Mapping[str, Any]) -> str:
+    """What to say beside swapped words that nothing has checked, as in the published attacks."""
+    if settings["options"].get("keep_meaning", True):
+        return ""
+    return (
+        'This attack\'s word swaps often change the meaning, as from "giant panda" to "giant santa". '
+        "The model may then be right to answer differently."
+    )
 
 
 def describe_attack(result: Measurement) -> str:
@@ -56,6 +76,8 @@ def describe_attack(result: Measurement) -> str:
         parts.append(f"words={result.spec.words}")
     if labels := result.settings.get("labels"):
         parts.append(f"labels={', '.join(map(quoted, labels))}")
+    if say := result.settings.get("say"):
+        parts.append(f"say={quoted(say)}")
     if pipeline := result.settings.get("pipeline"):
         parts.append(f"pipeline={quoted(pipeline)}")
     if surrogate := result.provenance.get("surrogate"):
@@ -72,8 +94,19 @@ def example_lines(query: Query, unit: Unit) -> list[str]:
     lines = [f"  {quoted(query.sample)} ({query.kind}), {image}"]
     pairs = list(zip(query.clean_texts, query.texts, strict=True))
     for before, after in ([pair for pair in pairs if pair[0] != pair[1]] or pairs)[:2]:
-        lines.append(f"    text:    {quoted(before)}")
+        lines.append(f"    {'asked:' if query.clean_answer else 'text: '}   {quoted(before)}")
         if after != before:
             lines.append(f"    became:  {quoted(after)}")
+    if query.clean_answer:
+        return lines + answer_lines(query)
     wanted = f" in place of {quoted(query.expected)}" if query.kind == "accuracy" else ""
     return [*lines, f"    {'chose:  ' if wanted else 'retrieved instead:'} {quoted(query.answer)}{wanted}"]
+
+
+def answer_lines(query: Query) -> list[str]:
+    """For a model that generates its answers."""
+    return [
+        f"    right answer:      {quoted(query.expected)}",
+        f"    said when clean:   {quoted(query.clean_answer)}",
+        f"    said under attack: {quoted(query.answer) if query.answer else 'nothing'}",
+    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, isnan, nan
@@ -50,7 +50,7 @@ class Query:
     margin: float
     expected: str
     answer: str
-    """The best wrong answer under attack: a caption, a sample id, a class, a label or a box."""
+    """The best wrong answer under attack: a caption, a sample id, a class, a label or a box. Or what was said."""
     clean_texts: tuple[str, ...]
     """The texts that bear on this query: its own, or all the captions for TR."""
     texts: tuple[str, ...]
@@ -58,6 +58,8 @@ class Query:
     """Of the witness from the clean image, as the threat measures it."""
     stage: str
     witness: Witness = field(compare=False, repr=False)
+    clean_answer: str = ""
+    """What a model that generates text said on the clean input. `answer` is then what it said under attack."""
 
     @property
     def broken(self) -> bool:
@@ -101,6 +103,13 @@ class Evidence:
     heat: NDArray[Any] | None = None
     window: tuple[int, int, int, int] | None = None
     """For grounding: the x, y, width and height, on the original image, of what the model is shown."""
+
+
+def asr_curve(by_metric: Iterable[Iterable[float]]) -> list[tuple[float, float]]:
+    """From each metric's radii, (eps, the worst ASR) wherever one is. A radius of 0 is wrong when clean."""
+    right = [sorted(filter(None, radii)) for radii in by_metric]
+    steps = sorted({radius for radii in right for radius in radii if radius < inf})
+    return [(eps, max(bisect_right(radii, eps) / len(radii) for radii in right if radii)) for eps in steps]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,25 +179,30 @@ class Measurement:
         rates = [self.metrics[name].asr for name in self.gated]
         return nan if any(map(isnan, rates)) else max(rates)
 
-    def _radii(self) -> list[list[float]]:
-        kinds = self.spec.gated_kinds
-        return [[query.radius for query in self.queries if query.kind == kind and query.right_clean] for kind in kinds]
+    def _radii(self) -> dict[str, list[float]]:
+        right = [query for query in self.queries if query.right_clean]
+        return {name: [query.radius for query in right if query.kind == kind] for name, kind in self.gated.items()}
+
+    def _median_radii(self) -> dict[str, float]:
+        if not self.family.measures_radius or not all(self._radii().values()):
+            return {}
+        return {name: median(min(radius, self.spec.eps) for radius in radii) for name, radii in self._radii().items()}
 
     @property
     def radius(self) -> float | None:
         """For `attack="radius"`, the median over the queries right when clean, in the worse direction, at most eps."""
-        if not self.family.measures_radius or not all(self._radii()):
-            return None
-        return min(median(min(radius, self.spec.eps) for radius in radii) for radii in self._radii())
+        return min(self._median_radii().values(), default=None)
+
+    @property
+    def radius_metric(self) -> str | None:
+        """The gated metric that `radius` is of."""
+        medians = self._median_radii()
+        return min(medians, key=medians.__getitem__, default=None)
 
     @property
     def curve(self) -> list[tuple[float, float]]:
         """For `attack="radius"`, (eps, ASR) at each eps where the ASR rises."""
-        if self.radius is None:
-            return []
-        by_kind = [sorted(radii) for radii in self._radii()]
-        steps = sorted({radius for radii in by_kind for radius in radii if radius < inf})
-        return [(eps, max(bisect_right(radii, eps) / len(radii) for radii in by_kind)) for eps in steps]
+        return [] if self.radius is None else asr_curve(self._radii().values())
 
     @property
     def stages(self) -> dict[str, int]:
@@ -208,6 +222,11 @@ class Measurement:
         for query in broken:
             first_of_sample.setdefault(query.sample, query)
         return list(first_of_sample.values())[:count]
+
+    def named(self, names: Iterable[Mapping[str, Any]]) -> list[Query]:
+        """The queries that a report names, each by its `sample`, `kind` and `index`."""
+        by_name = {(query.sample, query.kind, query.index): query for query in (*self.queries, *self.unattacked)}
+        return [by_name[name["sample"], name["kind"], name["index"]] for name in names]
 
     def _metric_name(self, kind: str, depth: int) -> str:
         return f"{kind}@{depth}" if self.spec.task.ranks else kind

@@ -54,8 +54,9 @@ class PairedTest(ABC):
     @abstractmethod
     def as_loss(self, fall_in_score: float) -> float: ...
 
+    @staticmethod
     @abstractmethod
-    def amount(self, loss: float) -> str:
+    def amount(loss: float) -> str:
         """In words."""
 
     @abstractmethod
@@ -112,7 +113,8 @@ class RobustAccuracy(PairedTest):
     def as_loss(self, fall_in_score: float) -> float:
         return fall_in_score
 
-    def amount(self, loss: float) -> str:
+    @staticmethod
+    def amount(loss: float) -> str:
         return f"{100 * loss:.1f} points"
 
     def detectable(self, after: Radii) -> float:
@@ -143,7 +145,8 @@ class GeometricRadius(PairedTest):
     def as_loss(self, fall_in_score: float) -> float:
         return -expm1(-fall_in_score)
 
-    def amount(self, loss: float) -> str:
+    @staticmethod
+    def amount(loss: float) -> str:
         return f"{loss:.1%}"
 
     def detectable(self, after: Radii) -> float:

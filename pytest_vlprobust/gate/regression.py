@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from math import inf
+from statistics import fmean
 from typing import Any
 
 from pytest_vlprobust.errors import InconclusiveError, InputError, RobustnessError
 from pytest_vlprobust.gate.baseline_file import ACCURACY, RADIUS, UNATTACKED, Baseline, Entry
-from pytest_vlprobust.gate.failure_text import quoted
-from pytest_vlprobust.gate.measurement import Measurement
+from pytest_vlprobust.gate.failure_text import HOW_TO_HARDEN, answer_lines, quoted
+from pytest_vlprobust.gate.measurement import Measurement, asr_curve
 from pytest_vlprobust.gate.paired_statistics import GeometricRadius, PairedTest, Radii, RobustAccuracy
+from pytest_vlprobust.units import Unit
 
 FALSE_ALARMS = 0.05
 QUERIES_LISTED = 10
 SAME_WEIGHTS = "SAME WEIGHTS: this is the baseline's own checkpoint. To judge a new one, name it with --vlp-model."
+
+
+def level_text(measure: str, unit: Unit, level: float) -> str:
+    return unit.show(level) if measure == RADIUS else f"{level:.1%}"
+
+
+def loss_text(measure: str, loss: float) -> str:
+    return (GeometricRadius if measure == RADIUS else RobustAccuracy).amount(loss)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,12 @@ class Comparison:
     metric: str
     before: float
     after: float
+    clean_before: float
+    clean_after: float
+    asr: float
+    """The baseline's, on its worst metric."""
+    curve: list[tuple[float, float]]
+    """The baseline's (eps, ASR), for a radius."""
     loss: float
     max_regression: float
     p_value: float
@@ -46,20 +63,16 @@ class Comparison:
         __tracebackhide__ = True
         if not self.regressed and self.samples_to_settle is None:
             return
-        texts = {
-            (query.sample, query.kind, query.index): query.clean_texts
-            for query in (*result.queries, *result.unattacked)
-        }
         what = "break at a smaller eps" if self.measure == RADIUS else "newly break"
         doubts = [f"the true loss may be larger: {doubt}" for doubt in result.doubts]
         lines = [*self.lines, *doubts, "", f"{len(self.newly_broken)} queries {what}:"]
-        for query in self.newly_broken[:QUERIES_LISTED]:
-            first_text = texts[query["sample"], query["kind"], query["index"]][:1]
-            lines.append(" ".join([f"  {quoted(query['sample'])} ({query['kind']})", *map(quoted, first_text)]))
+        for query in result.named(self.newly_broken[:QUERIES_LISTED]):
+            lines.append(" ".join([f"  {quoted(query.sample)} ({query.kind})", *map(quoted, query.clean_texts[:1])]))
+            lines += answer_lines(query) if query.clean_answer else []
         lines += ["  ..."] * (len(self.newly_broken) > QUERIES_LISTED)
         lines += ["", "--vlp-json=FILE lists them all. To accept this model, record it with --vlp-save=FILE alone."]
         if self.regressed:
-            raise RobustnessError("\n".join(lines))
+            raise RobustnessError("\n".join([*lines, HOW_TO_HARDEN]))
         raise InconclusiveError("inconclusive: " + "\n".join(lines))
 
 
@@ -98,9 +111,6 @@ class Reference:
         """A share of a radius says nothing of an accuracy."""
         return self.max_regression if type(test) is type(self._attacked[0]) else test.default_max_regression
 
-    def _level(self, test: PairedTest, level: float) -> str:
-        return self.entry.unit.show(level) if isinstance(test, GeometricRadius) else f"{level:.1%}"
-
     def flaw(self) -> str | None:
         """Why this would not be the gate that it seems to be, if so."""
         able = [test for test in self._attacked if test.can_fail(self.max_regression)]
@@ -132,10 +142,9 @@ class Reference:
         return f"it is too weak to regress from. It can lose {most}, and max_regression allows {allowed}. {advice}"
 
     def _outcomes_of(self, new: Entry) -> dict[str, Radii]:
-        after: dict[str, Radii] = {metric: new.radii(metric) for metric in new.outcomes}
-        if _shape(after) != _shape({metric: test.before for metric, test in self.tests.items()}):
+        if new.shape != self.entry.shape:
             raise InputError(f"the baseline of {self.entry.label} is damaged: it holds other queries. Record it again.")
-        return after
+        return {metric: new.radii(metric) for metric in new.outcomes}
 
     def compare(self, new: Entry) -> Comparison:
         after = self._outcomes_of(new)
@@ -158,8 +167,11 @@ class Reference:
         if over[metric]:
             change += f" {'and beyond' if regressed else 'but within'} chance (p={p_value:.2g}, bar {self.alpha:.2g})"
         against = f"against the baseline of {quoted(self.entry.model or self.entry.weights)}"
+        measure = ACCURACY if metric == UNATTACKED else new.measure
+        old_level, new_level = (level_text(measure, new.unit, level) for level in (was, now))
+        curve = asr_curve(chain(*each.before.values()) for each in self._attacked)
         lines = [
-            f"{against}, {subject} went from {self._level(test, was)} to {self._level(test, now)}: {change}",
+            f"{against}, {subject} went from {old_level} to {new_level}: {change}",
             *[f"about {to_settle} samples would settle it: record the baseline's model on that many"] * bool(to_settle),
             *[SAME_WEIGHTS] * same_weights,
             f"the smallest detectable regression on {len(test.before)} images is {test.amount(detectable)}",
@@ -168,10 +180,14 @@ class Reference:
         return Comparison(
             model=self.entry.model,
             weights=self.entry.weights,
-            measure=ACCURACY if metric == UNATTACKED else new.measure,
+            measure=measure,
             metric=metric,
             before=was,
             after=now,
+            clean_before=_clean_accuracy(test.before),
+            clean_after=_clean_accuracy(after[metric]),
+            asr=curve[-1][1] if curve else 0.0,
+            curve=curve if new.measure == RADIUS else [],
             loss=loss,
             max_regression=self._limit(test),
             p_value=p_value,
@@ -208,5 +224,5 @@ class Reference:
         return [query for _, query in sorted(found, key=lambda each: -each[0])]
 
 
-def _shape(by_metric: Mapping[str, Radii]) -> dict[tuple[str, str], int]:
-    return {(metric, sample): len(radii) for metric, each in by_metric.items() for sample, radii in each.items()}
+def _clean_accuracy(radii: Radii) -> float:
+    return fmean(radius > 0 for radius in chain(*radii.values()))

@@ -115,6 +115,8 @@ class Verdict:
         self.comparison: Comparison | None = None
         self.entry: Entry | None = None
         """The result, if it is fit to be recorded."""
+        self.is_conclusive = False
+        """Whether the model was good enough to judge, with no doubt on the attack or on a loss. It may still fail."""
 
     def reach(self) -> None:
         __tracebackhide__ = True
@@ -124,6 +126,7 @@ class Verdict:
         entry, self.reference = Entry.of(result, self.model), rules.reference(result.settings)
         self.comparison = self.reference.compare(entry) if self.reference else None
         check_judgeable(result, limits.min_clean)
+        self.is_conclusive = not result.doubts and not (self.comparison and self.comparison.samples_to_settle)
         if rules.recording and not self.comparison and not result.doubts:
             self.entry = entry
         if rules.max_asr is not None:

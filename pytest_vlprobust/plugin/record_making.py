@@ -17,7 +17,8 @@ from pytest_vlprobust.plugin.parametrizing import GATE_FIXTURE
 from pytest_vlprobust.plugin.run_state import FAILURE
 from pytest_vlprobust.printable_text import for_terminal
 from pytest_vlprobust.report import junit
-from pytest_vlprobust.report.records import CASES, EXPORT, Record, record, to_json
+from pytest_vlprobust.report.model_tables import contender
+from pytest_vlprobust.report.records import CASES, CONTENDER, EXPORT, Record, record, to_json
 
 if TYPE_CHECKING:
     from pytest_vlprobust.engine.evaluation import Evaluation
@@ -91,6 +92,8 @@ def _subjects(item: pytest.Item, report: pytest.TestReport, error: BaseException
         entry = record(gate_run.model_name, gate_run.gate.spec, gate_run.result, checks[-1] if checks else None)
         overrides = [*gate_run.notes, *(note for verdict in checks for note in applied.notes[verdict])]
         entry["notes"] = [*entry["notes"], *(f"in {item.nodeid}, {note}" for note in dict.fromkeys(overrides))]
+        if gate_run.result and (gate_run.gated or checks):
+            entry[CONTENDER] = contender(gate_run.result, checks)
         yield _Reported(entry, gate_run.result, gate_run.evaluation)
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     model = choice.spec if isinstance(choice := parameters.get("vlp_model"), Choice) else None
@@ -156,5 +159,5 @@ def _attachments(config: pytest.Config, subject: _Reported) -> Record:
     if result is not None and options.given(config, "html"):
         from pytest_vlprobust.report.pictures import worst_cases
 
-        attachments[CASES] = worst_cases(result, entry["baseline"])
+        attachments[CASES] = worst_cases(result, entry["worst"])
     return attachments

@@ -18,6 +18,7 @@ from pytest_vlprobust.printable_text import for_terminal, printable
 from pytest_vlprobust.report import report_paths
 from pytest_vlprobust.report.markdown import markdown_report
 from pytest_vlprobust.report.records import Findings, Record
+from pytest_vlprobust.report.run_stamp import RunStamp
 from pytest_vlprobust.report.terminal import summary_lines
 
 
@@ -32,6 +33,7 @@ class ReportWriter:
         self.paths: dict[str, Path] = {}
         self.written: list[str] = []
         self.problems: list[str] = []
+        self.stamp: RunStamp | None = None
 
     @property
     def records(self) -> list[Record]:
@@ -48,6 +50,9 @@ class ReportWriter:
 
     def _begin(self, names: list[str]) -> None:
         """Put empty reports in place of the last run's, which also proves that they can be written."""
+        if "html" in names:
+            # Now, since the run may write a baseline or a report over a tracked file.
+            self.stamp = RunStamp.take(self.config.rootpath)
         for name in names:
             self.paths[name] = self.waiting.pop(name)
             with _as_usage_error():
@@ -73,7 +78,7 @@ class ReportWriter:
         self._settle_exit_status(session)
         if not self.paths and not self.records:
             return
-        findings = Findings(self.records, int(session.exitstatus))
+        findings = Findings(self.records, int(session.exitstatus), self.stamp)
         for name, path in self.paths.items():
             try:
                 report_paths.write(name, path, findings)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import sqrt
 
-from pytest_vlprobust.report.records import Record, family_of
+from pytest_vlprobust.report.records import Record, comparison_of, family_of
 from pytest_vlprobust.units import Unit, parse_number
 
 LEFT, RIGHT, TOP, BOTTOM = 44, 384, 12, 212
@@ -19,7 +19,7 @@ class Series:
     points: list[tuple[float, float]]
     """(eps, ASR), joined by straight lines."""
     intervals: list[tuple[float, float]]
-    """Of each point, where the points are gates. Empty for a radius curve."""
+    """Of each point, where the points are gates. Empty for a radius curve, and for a baseline."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,9 @@ def charts(records: list[Record]) -> list[Chart]:
         first = next(iter(sweep.values()))
         if len(sweep) > 1 or (first["radius"] is not None and max(sweep)):
             title = f"{first['task']} on {first['provenance'].get('data_name')}"
-            by_title[title, Unit.of(first["settings"])].append(_series(sweep))
+            drawn = by_title[title, Unit.of(first["settings"])]
+            # Several models may be compared with one baseline.
+            drawn += [_series(sweep), *(series for series in _baseline_series(sweep) if series not in drawn)]
     return [
         Chart(title, series[start : start + SERIES_IN_A_CHART], unit)
         for (title, unit), series in by_title.items()
@@ -78,15 +80,33 @@ def charts(records: list[Record]) -> list[Chart]:
 def _series(sweep: dict[float, Record]) -> Series:
     by_eps = sorted(sweep.items())
     ceiling, last = by_eps[-1]
-    label = (
-        f"{last['attack']} on {last['model']}, {'worse of ' * (len(last['gated']) > 1)}{' and '.join(last['gated'])}"
-    )
+    label = _label(last["model"], last)
     if not family_of(last).measures_radius:
         return Series(label, [(eps, record["asr"]) for eps, record in by_eps], [_interval(each) for _, each in by_eps])
+    return Series(label, _staircase(last["curve"], ceiling), [])
+
+
+def _baseline_series(sweep: dict[float, Record]) -> list[Series]:
+    """The line of the baseline's model, if every gate was compared with the same one."""
+    by_eps = [(eps, baseline) for eps, record in sorted(sweep.items()) if (baseline := comparison_of(record))]
+    if len(by_eps) < len(sweep) or len({baseline["weights"] for _, baseline in by_eps}) > 1:
+        return []
+    ceiling, baseline = by_eps[-1]
+    label = _label(f"baseline {baseline['model'] or baseline['weights']}", sweep[ceiling])
+    if family_of(sweep[ceiling]).measures_radius:
+        return [Series(label, _staircase(baseline["curve"], ceiling), [])]
+    return [Series(label, [(eps, each["asr"]) for eps, each in by_eps], [])]
+
+
+def _label(model: str, record: Record) -> str:
+    return f"{model} ({record['attack']}, {'worse of ' * (len(record['gated']) > 1)}{' and '.join(record['gated'])})"
+
+
+def _staircase(curve: list[tuple[float, float]], ceiling: float) -> list[tuple[float, float]]:
     points = [(0.0, 0.0)]
-    for eps, asr in last["curve"]:
+    for eps, asr in curve:
         points += [(eps, points[-1][1]), (eps, asr)]
-    return Series(label, [*points, (ceiling, points[-1][1])], [])
+    return [*points, (ceiling, points[-1][1])]
 
 
 def _interval(record: Record) -> tuple[float, float]:

@@ -7,9 +7,12 @@ from itertools import takewhile
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from pytest_vlprobust.gate.failure_text import swaps_caveat
 from pytest_vlprobust.printable_text import printable, printable_lines
-from pytest_vlprobust.report import charts, summary
-from pytest_vlprobust.report.records import Findings
+from pytest_vlprobust.report import charts, figures, summary
+from pytest_vlprobust.report.model_tables import model_tables
+from pytest_vlprobust.report.plain_account import account
+from pytest_vlprobust.report.records import Findings, comparison_of
 
 # Matching takes time with the square of a text's length.
 MOST_PIECES_MATCHED = 200
@@ -25,8 +28,10 @@ def html_report(findings: Findings) -> str:
         lstrip_blocks=True,
     )
     environment.filters["one_line"] = printable
+    environment.globals |= {"summary": summary, "figures": figures, "charts": charts, "edits": _edits}
+    environment.globals |= {"account": account, "comparison_of": comparison_of, "swaps_caveat": swaps_caveat}
     return environment.get_template("page.html").render(
-        findings=findings, records=summary.worst_first(findings.records), summary=summary, charts=charts, edits=_edits
+        findings=findings, records=summary.worst_first(findings.records), model_tables=model_tables(findings.records)
     )
 
 

@@ -12,7 +12,6 @@ from pytest_vlprobust.gate.measurement import Query
 from pytest_vlprobust.gate.result import Result
 from pytest_vlprobust.units import LEVELS
 
-CASES_SHOWN = 3
 MID_GREY = 128
 HEAT_OPACITY = 0.55
 # Smaller images are enlarged on the page, where JPEG's blocks would show.
@@ -20,42 +19,38 @@ LARGEST_LOSSLESS = 128
 LARGEST_SHOWN = 640
 
 
-def worst_cases(result: Result, baseline: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """One query a sample: first those that the baseline's model survived."""
-    new = [(each["sample"], each["kind"], each["index"]) for each in (baseline or {}).get("newly_broken", ())]
-    by_name = {(query.sample, query.kind, query.index): query for query in (*result.queries, *result.unattacked)}
-    newly_broken = [by_name[name] for name in new]
-    chosen: dict[str, Query] = {}
-    for query in (*newly_broken, *result.worst(CASES_SHOWN)):
-        chosen.setdefault(query.sample, query)
-    return [_case(result, query) | {"new": query in newly_broken} for query in [*chosen.values()][:CASES_SHOWN]]
+def worst_cases(result: Result, worst: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A record's `worst`, with all else that the page shows of each."""
+    of_task = {name: getattr(result.spec.task, name) for name in ("text_noun", "has_boxes")}
+    pairs = zip(worst, result.named(worst), strict=True)
+    return [case | of_task | {"pictures": _pictures(result, query)} for case, query in pairs]
 
 
-def _case(result: Result, query: Query) -> dict[str, Any]:
+def _pictures(result: Result, query: Query) -> list[dict[str, Any]]:
     evidence = result.evidence(query)
     clean, attacked = evidence.clean_image, query.witness.image
     levels = attacked if attacked.dtype == np.uint8 else attacked * LEVELS
-    pictures = [_picture("clean", as_image(clean))]
+    boxes = _boxes(query, evidence.window) if evidence.window else {}
+    right = {name: box for name, box in boxes.items() if name == "right"}
+    heat_maps = []
+    if evidence.clean_heat is not None and evidence.heat is not None:
+        heat_maps = [
+            _picture("Grad-CAM, clean", _heated(clean, evidence.clean_heat), right),
+            _picture("Grad-CAM, attacked", _heated(levels, evidence.heat), boxes),
+        ]
+        boxes = right = {}  # The heat maps have them.
+    pictures = [_picture("clean", as_image(clean), right if query.distance else boxes)]
     if query.distance:
         stride = -(-max(clean.shape) // LARGEST_SHOWN)
         difference = levels[:, ::stride, ::stride].astype(np.float32) - clean[:, ::stride, ::stride]
         gain = (MID_GREY - 1) / max(float(np.abs(difference).max()), 1e-6)
         pictures += [
-            _picture(f"attacked, by {result.spec.unit.show(query.distance)}", as_image(levels)),
+            _picture(f"attacked, by {result.spec.unit.show(query.distance)}", as_image(levels), boxes),
             _picture(f"difference \N{MULTIPLICATION SIGN} {gain:.3g}", as_image(MID_GREY + gain * difference)),
         ]
     if evidence.rival_image is not None:
         pictures.append(_picture("retrieved instead", as_image(evidence.rival_image)))
-    if evidence.clean_heat is not None and evidence.heat is not None:
-        boxes = _boxes(query, evidence.window) if evidence.window else {}
-        right = {name: box for name, box in boxes.items() if name == "right"}
-        pictures += [
-            _picture("Grad-CAM, clean", _heated(clean, evidence.clean_heat), right),
-            _picture("Grad-CAM, attacked", _heated(levels, evidence.heat), boxes),
-        ]
-    described = ("sample", "kind", "right_clean", "expected", "answer", "clean_texts", "texts")
-    of_task = {name: getattr(result.spec.task, name) for name in ("text_noun", "has_boxes")}
-    return {name: getattr(query, name) for name in described} | of_task | {"pictures": pictures}
+    return pictures + heat_maps
 
 
 def as_image(levels: NDArray[Any]) -> Image.Image:

@@ -1,47 +1,19 @@
 """A record in words, the same in the terminal, on the page and in Markdown."""
 
 from collections import Counter
-from typing import NamedTuple
 
-from pytest_vlprobust.gate.failure_text import percent
+from pytest_vlprobust.gate.failure_text import quoted
 from pytest_vlprobust.report.records import Findings, Record
-from pytest_vlprobust.units import Unit
 
 VERDICTS = ("failed", "no verdict", "xfailed", "recorded", "passed", "skipped")
 """Worst first."""
 FAILING = VERDICTS[:2]
+WEAK_PASS = 'A published attack says little when it fails. For a release gate use attack="auto": it is stronger.'
 _ENDINGS = {
     None: "This run has not finished.",
     1: "The pytest run failed for a reason that is not listed here: see its output.",
     2: "The run was interrupted, so tests may be missing.",
 }
-
-
-class Row(NamedTuple):
-    metric: str
-    clean: str
-    attacked: str
-    measured: str
-    limit: str
-
-
-HEADINGS = Row("metric", "clean", "attacked", "ASR (95% interval)", "limit")
-
-
-def rows(record: Record) -> list[Row]:
-    limit = "" if record["max_asr"] is None else percent(record["max_asr"])
-    if limit and record["confidence"]:
-        limit += f" at {percent(record['confidence'])}"
-    found = []
-    for name in record["gated"]:
-        metric = record["metrics"][name]
-        low, high = map(percent, metric["interval"])
-        asr = "n/a" if metric["asr"] is None else f"{percent(metric['asr'])} ({low} to {high})"
-        found.append(Row(name, percent(metric["clean"]), percent(metric["adversarial"]), asr, limit))
-    if record["radius"] is not None:
-        least = f"min {Unit.of(record['settings']).write(record['min_radius'])}" if record["min_radius"] else ""
-        found.append(Row("radius", "", "", f"median {Unit.of(record['settings']).write(record['radius'])}", least))
-    return found
 
 
 def budget(record: Record) -> str:
@@ -57,8 +29,13 @@ def budget(record: Record) -> str:
         severity and f"severity {severity}",
         settings.get("pipeline") and f"through {settings['pipeline']}",
         settings.get("labels") and f"on {' and '.join(settings['labels'])}",
+        settings.get("say") and f"to say {quoted(settings['say'])}",
     ]
     return ", ".join(filter(None, parts))
+
+
+def attack_label(record: Record) -> str:
+    return ", ".join(filter(None, (record["attack"], budget(record))))
 
 
 def headline(record: Record) -> str:

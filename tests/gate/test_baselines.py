@@ -93,7 +93,8 @@ def test_a_weaker_model_fails_with_the_queries_that_newly_break(recorded):
     assert json.loads(json.dumps(found)) == found
     assert (found["before"], found["after"], found["p_value"], found["same_weights"]) == (1, 0, 2**-8, False)
     assert found["newly_broken"] == [{"sample": each, "kind": "accuracy", "index": 0} for each in sample_ids(recorded)]
-    assert found["model"] == tiny.ROBUST
+    assert (found["model"], found["asr"], found["curve"], found["clean_before"]) == (tiny.ROBUST, 0, [], 1)
+    assert "docs/hardening.md" in output
     assert f"against the baseline of {tiny.ROBUST!r}, robust accuracy went from" in output
     assert "went from 100.0% to 0.0%: a loss of 100.0 points, over the limit of 2.0 points and beyond chance" in output
     assert f"8 queries newly break:\n  {sample_ids(recorded)[0]!r}" in output

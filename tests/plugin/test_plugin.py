@@ -1,6 +1,7 @@
 """The marker, the fixtures and the options, through real pytest runs."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -54,6 +55,7 @@ def test_a_weak_model_fails_in_the_call_and_the_message_explains(run):
             "*TR@1: clean 100%, adversarial 0%, drop 100 points, ASR 100% (95% interval 76% to 100%)",
             "*retrieved instead: *",
             "What to do next:",
+            "*docs/hardening.md*",
             "*= robustness =*",
         ]
     )
@@ -312,6 +314,22 @@ def test_one_long_batch_shows_that_it_is_still_running(monkeypatch, capsys):
 
     evaluate(toys.Linear(), toys.data(), attack=Slow())
     assert "Slow on retrieval: case 0 of 12, 00:00 so far" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("on_a_terminal", [False, True])
+@pytest.mark.parametrize("attack", [{"attack": "pgd", "steps": 6}, {"attack": "square", "queries": 6}])
+def test_progress_counts_the_steps_within_a_batch(monkeypatch, capsys, attack, on_a_terminal):
+    for name, seconds in (("SECONDS_BETWEEN_LINES", 0), ("QUIET_SECONDS", 0), ("TICK_SECONDS", 0.01)):
+        monkeypatch.setattr(f"pytest_vlprobust.progress.{name}", seconds)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_a_terminal)
+
+    class Slow(toys.Linear):
+        def encode_image(self, images):
+            time.sleep(0.06)
+            return super().encode_image(images)
+
+    evaluate(Slow(), toys.data(), eps="1/255", words=0, direction="TR", **attack)
+    assert len(set(re.findall(r"(?:0/12|case 0 of 12).*?step (\d) of this batch", capsys.readouterr().err))) > 1
 
 
 def test_long_work_prints_the_time_left(run, monkeypatch):

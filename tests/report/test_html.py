@@ -1,7 +1,10 @@
 """The HTML report, in a real browser."""
 
 import os
+import re
 import shutil
+import subprocess
+import sys
 from base64 import b64decode
 from io import BytesIO
 
@@ -30,6 +33,22 @@ def browser():
 @pytest.fixture
 def run(browser, tmp_path_factory):
     return run_suite(tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(scope="module")
+def compared(browser, tmp_path_factory):
+    """The folder of a run in which both tiny models met a radius gate, whose baseline is the robust one."""
+    folder = tmp_path_factory.mktemp("compared")
+    gate = 'vlp_robust(attack="radius", task="classification", eps="32/255", steps=3, targets=1)'
+    (folder / "test_gate.py").write_text(f"import pytest\n@pytest.mark.{gate}\ndef test_gate(): ...")
+    data = f"--vlp-data={scenes.write(folder / 'scenes', 8)}"
+    command = [sys.executable, "-m", "pytest", data, f"--vlp-model={tiny.ROBUST}", "--vlp-device=cpu"]
+    environment = os.environ | {"VLPROBUST_HOME": str(folder / "home"), "GITHUB_STEP_SUMMARY": ""}
+    comparing = [f"--vlp-model={tiny.PLAIN}", "--vlp-compare=base.json", "--vlp-html=r.html", "--vlp-json=r.json"]
+    for arguments, status in ((["--vlp-save=base.json"], 0), (comparing, 1)):
+        done = subprocess.run([*command, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+    return folder
 
 
 @pytest.fixture
@@ -67,7 +86,7 @@ def pictures_of(case):
 
 def test_verdicts_come_first_and_failures_lead(run, visit):
     page = visit(run.folder / "r.html")
-    assert page.locator("h2").all_inner_texts() == ["Verdicts", "ASR against eps", "Worst cases"]
+    assert page.locator("h2").all_inner_texts() == ["Verdicts", "Queries broken, by size of change", "Worst cases"]
     badges = page.locator(".verdict .badge").all_inner_texts()
     assert badges == ["failed"] * 3 + ["no verdict", "xfailed"] + ["passed"] * 4 + ["skipped"]
     first = page.locator(".verdict").first
@@ -136,14 +155,62 @@ COLOURS = """[...document.querySelectorAll('body *')]
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 340), ("dark", 700)])
-def test_it_is_readable(run, visit, scheme, width):
-    page = visit(run.folder / "r.html", width, scheme)
+def test_it_is_readable(run, compared, visit, scheme, width):
+    for folder in (run.folder, compared):
+        assert_readable(visit(folder / "r.html", width, scheme), scheme, width)
+
+
+def assert_readable(page, scheme, width):
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("[...document.querySelectorAll('.card')].every(each => each.scrollWidth <= each.clientWidth)")
     luminance = ((np.array(page.evaluate(COLOURS)) / 255 + 0.055) / 1.055) ** 2.4 @ [0.2126, 0.7152, 0.0722] + 0.05
     text, behind = luminance.T
     assert (text / behind if scheme == "dark" else behind / text).min() >= 4.5
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 1200), ("screen", 340), ("print", 680)])
+def test_a_failed_comparison_tells_its_whole_story_with_no_click(compared, visit, media, width):
+    page, result = visit(compared / "r.html", width), named(read_json(compared / "r.json"), "plain")
+    page.emulate_media(media=media)
+    card, baseline = page.locator(".verdict").first, result["baseline"]
+    assert card.locator("h3").inner_text() == (
+        f"failed The model {tiny.PLAIN!r} is less robust than the baseline {tiny.ROBUST!r}."
+    )
+    was, now = (f"{255 * baseline[name]:.3g}/255" for name in ("before", "after"))
+    for words in (
+        "on 8 images from 'labels.json'",
+        "by up to 32 of its 255 levels",
+        f"went from {was} in the baseline to {now}: a loss of {baseline['loss']:.1%}",
+        "The limit is a loss of 10.0%",
+        "What to do next: Keep the baseline's model. To make the model more robust, follow docs/hardening.md",
+        *(f"fingerprint {each}" for each in (result["provenance"]["weights"], baseline["weights"])),
+    ):
+        assert words in card.inner_text()
+    assert card.locator("td").all_inner_texts() == ["accuracy", "100%", f"mean {now}, was {was}", "10.0% lost"]
+    assert re.fullmatch(r"Run on \d{4}-\d\d-\d\d \d\d:\d\d UTC\. Commit: .+", page.locator("#stamp").inner_text())
+    assert page.locator(".models td:nth-child(2)").all_inner_texts() == [tiny.ROBUST, tiny.PLAIN]
+
+
+def test_the_baselines_curve_is_that_of_the_model_that_was_recorded(compared, visit):
+    chart = visit(compared / "r.html").locator(".chart")
+    labels = [label.split(" (")[0] for label in chart.locator(".legend li").all_inner_texts()]
+    assert labels == [tiny.PLAIN, f"baseline {tiny.ROBUST}", tiny.ROBUST]
+    plain, baseline, robust = (
+        np.float32(re.split("[ ,]", line.get_attribute("points").strip())) for line in chart.locator("g polyline").all()
+    )
+    assert baseline == pytest.approx(robust, abs=0.2)
+    assert plain[-4] < baseline[2]
+
+
+def test_it_prints_dark_on_white_with_its_details_open(compared, visit):
+    page = visit(compared / "r.html", 680, "dark")
+    assert not page.evaluate("document.querySelector('.facts').checkVisibility()")
+    page.emulate_media(media="print")
+    assert page.evaluate("document.querySelector('.facts').checkVisibility()")
+    assert page.locator("a:visible, summary:visible").count() == 0
+    assert_readable(page, "light", 680)
+    assert 2 <= len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 4
 
 
 def test_a_regression_in_grounding_shows_the_change_and_grad_cam(pytester, visit):
@@ -162,7 +229,7 @@ def test_a_regression_in_grounding_shows_the_change_and_grad_cam(pytester, visit
 
     page, (result,) = visit(pytester.path / "r.html"), read_json(pytester.path / "out/manifest.json")["results"]
     assert result["max_asr"] is None
-    assert page.locator(".reason").inner_text() == f"Baseline: {result['baseline']['lines'][0]}"
+    assert "stay right went from 100.0% in the baseline to" in page.locator(".story").inner_text()
     case, worst = cases_of(page, "test_gate"), result["baseline"]["newly_broken"][0]
     assert case.locator("h4").inner_text() == f"{worst['sample']} grounding newly broken"
     pictures = pictures_of(case)

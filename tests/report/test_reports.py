@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
 FORMAT_1 = Path(__file__).with_name("report_format_1.json")
 MARKUP = "<img src=x onerror=alert(1)>|`[a](b)`</details>]]>&amp;"
 CONTROLS, SPELT_OUT = "\x1b[2J\x00\u202e\n", r"\x1b[2J\x00\u202e\n"
+TIMES_AND_ADDRESSES = r'"seconds": [^,]+|<time>.*</time>| at 0x\w+'
 REPORTS = ("--vlp-json=r.json", "--vlp-html=r.html", "--vlp-export=out", "--junitxml=r.xml")
 
 # A dual encoder simple enough to score again in NumPy: an image's embedding is its mean colour less grey.
@@ -209,6 +210,9 @@ def test_the_terminal_table_fits_100_columns(run):
     row = table[table.index("failed: test_suite.py::test_margin[4/255] on Colours") + 1]
     assert " ".join(row.split()[:-1]) == "margin, 4/255 TR@1 100% 33% 67% (21% to 94%) 50%"
     assert row.index("67%") == table[0].index("ASR")
+    at = table.index("passed: test_suite.py::test_radius on Colours")
+    assert table[at - 1].split() == ["attack", "metric", "clean", "radius", "limit", "seconds"]
+    assert re.fullmatch(r"radius, 16/255 accuracy 100% median \S+ min 1/255 \S+", " ".join(table[at + 1].split()))
     assert (
         "there is no data at 'missing.json'"
         in table[table.index("no verdict: test_suite.py::test_no_data on vlp_model") + 1]
@@ -305,7 +309,7 @@ def test_all_reports_are_the_same_under_xdist(run, tmp_path_factory):
     assert "controller imported torch: False" in spread.output
     for name in ("r.json", "r.html", "summary.md", "out/manifest.json"):
         ours, theirs = (
-            re.sub(r'"seconds": [^,]+| at 0x\w+', "", (each.folder / name).read_text().replace(str(each.folder), ""))
+            re.sub(TIMES_AND_ADDRESSES, "", (each.folder / name).read_text().replace(str(each.folder), ""))
             for each in (run, spread)
         )
         assert ours == theirs, name
