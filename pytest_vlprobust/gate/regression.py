@@ -54,6 +54,7 @@ class Comparison:
     samples_to_settle: int | None
     """Set where the loss is over the limit but within chance, which is no verdict."""
     same_weights: bool
+    blind_spots: list[str]
     newly_broken: list[dict[str, Any]]
     lines: list[str]
     """The first one sums up the change."""
@@ -195,6 +196,7 @@ class Reference:
             regressed=regressed,
             samples_to_settle=to_settle,
             same_weights=same_weights,
+            blind_spots=list(self.blind_spots()),
             newly_broken=self._newly_broken(after),
             lines=lines,
         )

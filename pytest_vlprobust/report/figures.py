@@ -1,6 +1,7 @@
 """A record's figures as the rows of a table, the same in the terminal, on the page and in Markdown."""
 
 from collections.abc import Iterator, Sequence
+from math import isclose
 
 from pytest_vlprobust.gate.baseline_file import RADIUS
 from pytest_vlprobust.gate.failure_text import RADIUS_MEANING, percent
@@ -44,8 +45,9 @@ def shows_median(record: Record) -> bool:
 
 def median_text(record: Record) -> str:
     """No radius is sought beyond eps."""
-    radius = Unit.of(record["settings"]).write(record["radius"])
-    return f"{radius} or more" if radius == record["eps"] else radius
+    unit, radius = Unit.of(record["settings"]), record["radius"]
+    is_ceiling = isclose(radius, unit.parse("eps", record["settings"]["eps"]), rel_tol=1e-5)
+    return unit.write(radius) + " or more" * is_ceiling
 
 
 def _shows_mean(record: Record) -> bool:

@@ -45,12 +45,13 @@ def model_tables(records: Sequence[Record]) -> list[ModelTable]:
         if CONTENDER in record:
             entry = _entry(record)
             alike[entry.key, entry.shape][record["model"], entry.weights].append(record)
-    # A model that was measured twice is held to its worse result.
-    return [
-        _table([min(runs, key=lambda run: (_can_rank(run), weakest(_entry(run)))) for runs in models.values()], records)
-        for models in alike.values()
-        if len(models) > 1
-    ]
+    return [_table(list(map(_worst, models.values())), records) for models in alike.values() if len(models) > 1]
+
+
+def _worst(runs: Sequence[Record]) -> Record:
+    """Of one model, which several tests may have measured."""
+    unusable = [run for run in runs if not _can_rank(run)]
+    return unusable[0] if unusable else min(runs, key=lambda run: weakest(_entry(run)))
 
 
 def _entry(record: Record) -> Entry:
@@ -131,6 +132,6 @@ def _explanation(measure: str, ranked: Sequence[Record], ranking: Ranking) -> It
     if len(ranked[0]["gated"]) > 1:
         yield "Each figure is that of the model's worse metric."
     if not ranking.places[0].robustness:
-        yield 'Nothing held, so this gate cannot tell the models apart. Use attack="radius".'
+        yield 'Every model is at 0%, so this gate cannot tell them apart. Use attack="radius".'
     elif len(ranking.places) > 1:
         yield f"Each is tested against the best, image by image. A p over {ranking.bar:.2g} may be chance."

@@ -137,6 +137,7 @@ def _limits(record: Record) -> Iterator[str]:
         elif baseline["samples_to_settle"]:
             limit += ", but on so few images this one may be chance"
         yield f"{limit}."
+        yield from (f"Note that {blind_spot}." for blind_spot in baseline["blind_spots"])
 
 
 def _next_step(record: Record) -> str:
@@ -162,4 +163,4 @@ def _next_step(record: Record) -> str:
         return "Read the test's own message, which says what it expected."
     if not family.has_budget:
         return "Train with this corruption, or choose a severity and a limit that fit your users' inputs."
-    return f"{HOW_TO_HARDEN} To accept it as it is and catch regressions, record a baseline with --vlp-save=FILE."
+    return f"{HOW_TO_HARDEN} To accept it as it is and only catch regressions, follow docs/release-gates.md."

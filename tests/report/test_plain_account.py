@@ -107,6 +107,14 @@ def test_a_radius_gate_has_the_figure_that_it_is_judged_on_and_no_rate(tmp_path)
     assert "median" not in page_text(same)
 
 
+def test_a_pass_says_where_radii_are_beyond_the_search(tmp_path):
+    result = evaluate(toys.Linear(), toys.data(), attack="radius", direction="TR")
+    held = with_queries(result, right_adversarial=True)
+    story = account(judged(held, save(tmp_path / "base.json", [Entry.of(held)]).path, min_radius="1/255")).story
+    assert f"has a median of {result.spec.unit.write(result.spec.eps)} or more" in story
+    assert "Note that most of the baseline's TR@1 radii are over eps" in story
+
+
 def test_gates_at_several_sizes_draw_their_baseline_once(tmp_path):
     results = [evaluate(toys.Linear(), toys.data(), eps=eps, **QUICK) for eps in ("1/255", "12/255")]
     held = [with_queries(result, right_adversarial=True) for result in results]
