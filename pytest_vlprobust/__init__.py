@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_vlprobust.attacks.adversarial_training import craft as craft
     from pytest_vlprobust.data import Dataset as Dataset
+    from pytest_vlprobust.data import Question as Question
     from pytest_vlprobust.data import Sample as Sample
     from pytest_vlprobust.data import load_data as load_data
     from pytest_vlprobust.engine import evaluate as evaluate
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "craft": "attacks.adversarial_training",
     "Dataset": "data",
+    "Question": "data",
     "Sample": "data",
     "load_data": "data",
     "evaluate": "engine",

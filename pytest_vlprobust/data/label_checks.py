@@ -30,6 +30,11 @@ def as_text(value: object) -> str:
     return value
 
 
+def on_one_line(value: object) -> str:
+    """Formats differ in the white space that they can hold, and must give the same text."""
+    return " ".join(as_text(value).split())
+
+
 def as_tuple(value: Any, what: str) -> tuple[Any, ...]:
     if isinstance(value, (tuple, list)):
         return tuple(value)

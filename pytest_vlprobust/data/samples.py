@@ -21,6 +21,7 @@ from pytest_vlprobust.data.label_checks import (
     as_tuple,
     first_few,
 )
+from pytest_vlprobust.data.question_checks import question_fields
 from pytest_vlprobust.errors import InputError
 
 DEFAULT_TEMPLATES = ("a photo of a {}.",)
@@ -70,6 +71,7 @@ class Sample:
     group: str | None = None
     """For retrieval and image search: samples of one group are right answers for each other."""
     questions: tuple[Question, ...] = ()
+    """For vqa. Each may also be given as a tuple or a dict, and a lone answer needs no brackets."""
 
     def __post_init__(self) -> None:
         try:
@@ -83,6 +85,7 @@ class Sample:
                 "phrases": tuple(Phrase(as_text(text), as_box(box)) for text, box in phrases),
                 "proposals": tuple(map(as_box, as_tuple(self.proposals, "proposals"))),
                 "group": as_group(self.group),
+                "questions": tuple(Question(*question_fields(each)) for each in as_tuple(self.questions, "questions")),
             }
         except InputError as error:
             raise InputError(f"sample {self.id!r}: {error}") from None

@@ -9,13 +9,16 @@ from typing import Any
 
 from pytest_vlprobust.data.images import has_image_suffix
 from pytest_vlprobust.data.label_checks import ENTAILMENT_LABELS, first_few
-from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES, plain, recognise
+from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES, Columns, plain, recognise
 from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, Row
 from pytest_vlprobust.errors import InputError, unknown
 
-ROLES = ("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split")
+ROLES = (
+    *("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split"),
+    *("question", "answer", "answers", "options", "hint"),
+)
 # Where the content leaves a column in doubt, it is taken for what the task reads.
-ROLE_READ_BY = {"retrieval": "caption", "classification": "label", "image-search": "group"}
+ROLE_READ_BY = {"retrieval": "caption", "classification": "label", "image-search": "group", "vqa": "question"}
 ROWS_LOOKED_AT = 200
 ADVICE = "Say which column holds what with --vlp-columns (columns= in Python)"
 MOST_WORDS_IN_A_CLASS = 2
@@ -99,8 +102,13 @@ def name_columns(
     if "image" not in given and (image := _image_column(cells, renamed, are_images)):
         renamed = _as_given(keys, {**given, "image": image})
     known = recognise(tuple(name for key in keys if (name := renamed.get(key, key))))
-    if wanted == "group" and known.group:
+    if known.has_questions or (wanted == "group" and known.group):
         return Names(renamed)
+    if asked := _question_columns({key: cells[key] for key in keys if key not in renamed}, known, wanted):
+        return Names(renamed | asked)
+    if wanted == "question" and (known.question or known.answer):
+        lacking = "answer" if known.question else "question"
+        raise InputError(f"the table has no {lacking!r} among its columns {keys}. {ADVICE}, as in {lacking}=NAME.")
     unread = {key: values for key, values in cells.items() if values and key not in renamed and key not in known.read}
     has_labels = known.label or known.hypotheses or known.phrases
     flags = tuple(
@@ -130,6 +138,20 @@ def name_columns(
     elif known.label and not known.texts and {*map(str, cells.get(known.label, [""]))} <= {*ENTAILMENT_LABELS, "-"}:
         renamed |= _the_one(_texts_and_labels(unread, "caption", ())[0], "hypothesis")
     return Names(renamed)
+
+
+def _question_columns(cells: Mapping[str, list[Any]], known: Columns, wanted: str | None) -> dict[str, str | None]:
+    """POPE calls its questions `text` and its answers `label`, which elsewhere are a caption and a class."""
+    if wanted != "question" and "questionid" not in map(plain, cells):
+        return {}
+    text = next((key for key in known.texts if plain(key) == "text" and key in cells), None)
+    label = known.label if known.label in cells else None
+    is_yes_or_no = label and {str(each).strip().casefold() for each in cells[label]} <= {"yes", "no"}
+    if text and label and is_yes_or_no and not (known.question or known.answer):
+        return {text: "question", label: "answer"}
+    if known.question and label:
+        return {label: "answer"}
+    return {text: "question"} if text and known.answer else {}
 
 
 def _one_column_for_each_class(

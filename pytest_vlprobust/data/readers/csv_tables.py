@@ -107,7 +107,7 @@ def _is_header(names: list[str], place: str) -> bool:
         columns = recognise(tuple(names))
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
-    return bool(columns.texts or columns.label)
+    return bool(columns.texts or columns.label or columns.has_questions)
 
 
 def _matched_rows(text: str, path: Path, first: int, pattern: re.Pattern[str], layout: str) -> Iterator[PlacedRow]:

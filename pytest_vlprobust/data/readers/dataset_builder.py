@@ -115,7 +115,8 @@ class DatasetBuilder:
         self._account_for_splits()
         if not any(self._labels.values()):
             raise InputError(
-                f"{self.origin} holds no captions, class labels, groups, hypotheses or phrases with boxes. {ADVICE}."
+                f"{self.origin} holds no captions, class labels, groups, hypotheses, phrases with boxes or questions "
+                f"with answers. {' '.join([*self._written_notes(), ADVICE])}."
             )
         self._follow_side_files()
         self._find_named_images()
@@ -130,20 +131,24 @@ class DatasetBuilder:
             if has_proposals and labels.phrases and not labels.proposals:
                 self.note("Images with no proposals, for which grounding chooses from a grid", id_)
             texts = tuple(labels.captions), labels.label, tuple(labels.hypotheses), tuple(labels.phrases)
-            samples.append(Sample(id_, image.source, *texts, tuple(labels.proposals), labels.group))
+            samples.append(
+                Sample(id_, image.source, *texts, tuple(labels.proposals), labels.group, tuple(labels.questions))
+            )
         if ids:
             samples.sort(key=lambda sample: sample.id)  # A folder has no order of its own.
-        notes = tuple(f"{what}: {first_few(places)}." for what, places in self._notes.items())
         try:
             return Dataset(
                 samples,
                 name,
                 tuple(self.class_names),
                 tuple(DEFAULT_TEMPLATES if self.templates is None else self.templates),
-                notes,
+                self._written_notes(),
             )
         except InputError as error:
             raise InputError(f"{self.origin}: {error}") from None
+
+    def _written_notes(self) -> tuple[str, ...]:
+        return tuple(f"{what}: {first_few(places)}." for what, places in self._notes.items())
 
     def _follow_side_files(self) -> None:
         labels = {*self.class_names, *(each.label for each in self._labels.values() if each.label)}

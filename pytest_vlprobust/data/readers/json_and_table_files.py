@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vlprobust.data.label_checks import as_name, as_tuple
-from pytest_vlprobust.data.readers import refcoco
+from pytest_vlprobust.data.readers import base64_tables, llava, refcoco, vqa_v2
 from pytest_vlprobust.data.readers.column_names import IMAGE, plain, recognise
 from pytest_vlprobust.data.readers.csv_tables import table_rows
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
@@ -22,15 +22,18 @@ _LABELS_KEYS = ("about", "samples", "templates", "class_names")
 
 
 def annotation_rows(path: Path, builder: DatasetBuilder) -> Iterator[PlacedRow]:
+    if base64_tables.holds_images(path):
+        return base64_tables.rows_with_images(path, builder)
     text = read_text(path)
     if _OBJECT_ON_EACH_LINE.match(text):
-        return ((f"line {number}", parse_json(line, path, number)) for number, line in numbered_lines(text))
+        lines = ((f"line {number}", parse_json(line, path, number)) for number, line in numbered_lines(text))
+        return llava.with_questions(lines, path, builder)
     if not _JSON_START.match(text) and path.suffix.lower() not in (".json", ".jsonl"):
         return table_rows(text, path, builder)
     content = parse_json(text, path)
     if isinstance(content, list):
         rows = _numbered(content, "row", path)
-        return refcoco.with_boxes(rows, path, builder) if refcoco.lacks_boxes(content) else rows
+        return (refcoco.with_boxes if refcoco.lacks_boxes(content) else llava.with_questions)(rows, path, builder)
     if isinstance(content, dict):
         if "samples" in content:
             return _labels_rows(content, path, builder)
@@ -39,7 +42,9 @@ def annotation_rows(path: Path, builder: DatasetBuilder) -> Iterator[PlacedRow]:
         if "images" in content:  # Karpathy's splits.
             return _numbered(content["images"], "image", path)
         if any(plain(key) in IMAGE for key in content):  # JSON Lines with one line.
-            return iter([("line 1", content)])
+            return llava.with_questions([("line 1", content)], path, builder)
+        if content.keys() & vqa_v2.PARTS:
+            return vqa_v2.joined_rows(content, path, builder)
     keys = f" Its keys start {list(islice(content, 5))}." if isinstance(content, dict) else ""
     raise InputError(
         f"{path} is JSON in no known layout.{keys} Expected a list of rows that each name an image, or an object with "

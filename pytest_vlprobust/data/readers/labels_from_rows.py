@@ -2,16 +2,26 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pytest_vlprobust.data.images import ImageSource
-from pytest_vlprobust.data.label_checks import Box, as_box, as_entailment_label, as_group, as_name, as_text, as_tuple
+from pytest_vlprobust.data.label_checks import (
+    Box,
+    as_box,
+    as_entailment_label,
+    as_group,
+    as_name,
+    as_text,
+    as_tuple,
+    on_one_line,
+)
 from pytest_vlprobust.data.readers.column_names import Columns, plain, recognise
 from pytest_vlprobust.data.readers.printed_lists import printed_numbers, printed_texts
-from pytest_vlprobust.data.samples import Claim, Phrase
+from pytest_vlprobust.data.readers.questions_from_rows import Note, question_in
+from pytest_vlprobust.data.samples import Claim, Phrase, Question
 from pytest_vlprobust.errors import InputError
 
 Row = Mapping[str, Any]
@@ -65,23 +75,23 @@ class Labels:
     captions: list[str] = field(default_factory=list)
     hypotheses: list[Claim] = field(default_factory=list)
     phrases: list[Phrase] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     proposals: dict[Box, None] = field(default_factory=dict)
     label: str | None = None
     group: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.captions or self.hypotheses or self.phrases or self.label or self.group)
+        return bool(self.captions or self.hypotheses or self.phrases or self.questions or self.label or self.group)
 
-    def add(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+    def add(self, row: Row, columns: Columns, note: Note) -> None:
+        has_labels = columns.label or columns.hypotheses or columns.phrases or columns.group or columns.has_questions
         if columns.is_entailment:
             self._add_hypothesis(row, columns, note)
         elif columns.box:
             self._add_phrase(row, columns, note)
         elif columns.texts:
             self.captions += _texts(row, columns, note)
-        elif not (columns.label or columns.hypotheses or columns.phrases or columns.group) and len(row) > len(
-            columns.read
-        ):
+        elif not has_labels and len(row) > len(columns.read):
             note("Rows in which no key names a text or a label")
         if columns.label and not columns.is_entailment:
             self.label = _only(self.label, _one_class(row[columns.label]), "label")
@@ -93,11 +103,16 @@ class Labels:
         if columns.phrases:
             for inner in _inner_rows(row[columns.phrases], "phrases"):
                 self._add_phrase(inner, recognise(tuple(inner)), note)
+        if columns.asks and (question := question_in(row, columns, note)):
+            self.questions.append(question)
+        if columns.questions:
+            for inner in _inner_rows(row[columns.questions], "questions"):
+                self._add_listed_question(inner, note)
         if columns.proposals:
             proposals = _numbers(row[columns.proposals])
             self.proposals |= dict.fromkeys(map(as_box, as_tuple(proposals or (), "proposals")))
 
-    def _add_hypothesis(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+    def _add_hypothesis(self, row: Row, columns: Columns, note: Note) -> None:
         if not columns.label or not columns.texts:
             raise InputError(f"a hypothesis needs a text and a 'label', and this one has {list(row)}.")
         label = str(row[columns.label]).strip().casefold()
@@ -107,11 +122,20 @@ class Labels:
         label = as_entailment_label(label)
         self.hypotheses += [Claim(text, label) for text in _texts(row, columns, note)]
 
-    def _add_phrase(self, row: Row, columns: Columns, note: Callable[[str], None]) -> None:
+    def _add_phrase(self, row: Row, columns: Columns, note: Note) -> None:
         if not columns.box or not columns.texts:
             raise InputError(f"a phrase needs a 'text' and a 'box', and this one has {list(row)}.")
         box = as_box(_numbers(row[columns.box]))
         self.phrases += [Phrase(text, box) for text in _texts(row, columns, note)]
+
+    def _add_listed_question(self, listed: Row, note: Note) -> None:
+        row = {"question" if plain(key) == "text" else key: value for key, value in listed.items()}
+        if not (columns := recognise(tuple(row))).asks:
+            raise InputError(f"a question needs a 'text' and 'answers', and this one has {list(listed)}.")
+        for key in sorted(row.keys() - columns.read):
+            note(f"Left out the unknown key {key!r} of a question")
+        if question := question_in(row, columns, note):
+            self.questions.append(question)
 
 
 def _one_class(value: object) -> str | None:
@@ -138,7 +162,7 @@ def _only(known: str | None, new: str | None, what: str) -> str | None:
     return known or new
 
 
-def _texts(row: Row, columns: Columns, note: Callable[[str], None]) -> list[str]:
+def _texts(row: Row, columns: Columns, note: Note) -> list[str]:
     texts = []
     for key in columns.texts:
         value = row[key]
@@ -153,8 +177,7 @@ def _texts(row: Row, columns: Columns, note: Callable[[str], None]) -> list[str]
                 if not inner.texts:
                     raise InputError(f"a caption needs a 'raw' or a 'text', and this one has {list(item)}.")
                 texts += _texts(item, inner, note)
-            # Formats differ in the white space that they can hold, and must give the same text.
-            elif item is not None and (text := " ".join(as_text(item).split())):
+            elif item is not None and (text := on_one_line(item)):
                 texts.append(text)
             else:
                 note("Left out blank texts")

@@ -49,6 +49,13 @@ def printed_numbers(cell: str) -> object:
     return cell if found is None else found
 
 
+def printed_values(cell: str) -> object:
+    """A list or a mapping of texts, numbers and booleans, or else the cell itself."""
+    if isinstance(texts := printed_texts(cell), list) or not cell.lstrip().startswith(("[", "{")):
+        return texts
+    return _literal(cell.strip()) or printed_numbers(cell)
+
+
 def _literal(text: str) -> object:
     with suppress(*_PARSING_ERRORS):
         return json.loads(text)

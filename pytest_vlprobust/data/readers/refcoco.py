@@ -3,7 +3,6 @@
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 from pytest_vlprobust.data.readers.column_names import BOX
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.labels_from_rows import PlacedRow
-from pytest_vlprobust.data.readers.text_decoding import parse_json, read_bytes, read_text
+from pytest_vlprobust.data.readers.text_decoding import expecting, parse_json, read_bytes, read_text
 from pytest_vlprobust.errors import InputError
 
 REFS_PATTERN = "refs(*).p"
@@ -52,7 +51,7 @@ def with_boxes(rows: Iterable[PlacedRow], path: Path, builder: DatasetBuilder) -
         )
     refs = _rows_by_ref_id(refs_file, builder)
     for place, row in rows:
-        with _expecting(f"{path}, {place}", f"an 'image', a 'text' and a 'ref_id' that is in {refs_file}"):
+        with expecting(f"{path}, {place}", f"an 'image', a 'text' and a 'ref_id' that is in {refs_file}"):
             ref = refs[row["ref_id"]]
             if not row["image"].endswith(ref["image"]):
                 raise InputError(
@@ -63,14 +62,6 @@ def with_boxes(rows: Iterable[PlacedRow], path: Path, builder: DatasetBuilder) -
         if not builder.split:
             del joined["split"]  # The file is already a choice: ALBEF's test file holds testA and testB.
         yield place, joined
-
-
-@contextmanager
-def _expecting(place: object, layout: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{place}: expected {layout} ({type(error).__name__}: {error}).") from None
 
 
 def _unpickle(path: Path) -> Any:
@@ -86,11 +77,11 @@ def _rows_by_ref_id(path: Path, builder: DatasetBuilder) -> dict[int, dict[str, 
     instances_file, dets_file = path.with_name("instances.json"), path.with_name("dets.json")
     if not instances_file.is_file():
         raise InputError(f"{path} holds no boxes. Put RefCOCO's instances.json beside it.")
-    with _expecting(instances_file, "COCO's images and annotations"):
+    with expecting(instances_file, "COCO's images and annotations"):
         instances = parse_json(read_text(instances_file), instances_file)
         names = {image["id"]: image["file_name"] for image in instances["images"]}
         boxes = {annotation["id"]: annotation["bbox"] for annotation in instances["annotations"]}
-    with _expecting(path, f"a list of refs, each with an 'image_id' and an 'ann_id' that are in {instances_file}"):
+    with expecting(path, f"a list of refs, each with an 'image_id' and an 'ann_id' that are in {instances_file}"):
         rows = {
             ref["ref_id"]: {
                 "image": names[ref["image_id"]],
@@ -103,7 +94,7 @@ def _rows_by_ref_id(path: Path, builder: DatasetBuilder) -> dict[int, dict[str, 
     if not dets_file.is_file():
         builder.note("Grounding chooses from a grid, since there is no file of proposals", str(dets_file))
         return rows
-    with _expecting(dets_file, "a list of boxes for each image id"):
+    with expecting(dets_file, "a list of boxes for each image id"):
         dets = parse_json(read_text(dets_file), dets_file)
         for ref in refs:
             rows[ref["ref_id"]]["proposals"] = dets.get(str(ref["image_id"]))

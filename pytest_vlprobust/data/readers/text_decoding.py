@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,15 @@ def parse_json(text: str, file: object, first_line: int = 1) -> Any:
         raise InputError(f"{file}, {place}: this is not valid JSON ({error.msg}).") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}, in the JSON from line {first_line}: {error}") from None
+
+
+@contextmanager
+def expecting(place: object, layout: str) -> Iterator[None]:
+    """For reading parsed content that should have this layout."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{place}: expected {layout} ({type(error).__name__}: {error}).") from None
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
