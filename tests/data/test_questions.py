@@ -205,6 +205,17 @@ def test_a_bad_row_is_named(folder, row, message):
         load_data(file)
 
 
+@pytest.mark.parametrize("half", [{"question": "Q?"}, {"answers": ["no"]}])
+def test_a_json_row_with_half_a_question(folder, half):
+    with pytest.raises(InputError, match="line 1: this row needs a question and an answer"):
+        load_data(json_lines(folder / "q.jsonl", [{"image": "a.jpg", **half}, *ROWS]))
+
+
+def test_a_gap_in_a_printed_list_does_not_shift_the_letters(folder):
+    rows = [["image", "question", "answer", "options"], ["a.jpg", "Q?", "C", ["red", None, "green", "blue"]]]
+    assert load_data(write_csv(folder / "q.csv", rows))[0].questions == (Question("Q?", ("green",), COLOURS),)
+
+
 def test_captions_and_questions_in_one_table(folder):
     rows = [["image", "caption", "question", "answer"], ["a.jpg", "A dog.", "Q?", "no"], ["b.jpg", "A cat.", "", ""]]
     data = load_data(write_csv(folder / "q.csv", rows))
@@ -337,7 +348,7 @@ def test_vlmevalkit(tmp_path, options):
     rows = [
         {
             "index": 7,
-            "image": "9",
+            "image": "9.0",
             "question": "Which label?",
             "answer": "A",
             "A": "B",

@@ -10,6 +10,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from pytest_vlprobust.data.images import StoredImage, image_stamp
+from pytest_vlprobust.data.question_checks import without_point_zero
 from pytest_vlprobust.data.readers.column_names import plain, recognise
 from pytest_vlprobust.data.readers.csv_tables import table_rows
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
@@ -63,7 +64,7 @@ def rows_with_images(path: Path, builder: DatasetBuilder) -> Iterator[PlacedRow]
     is_one_split = columns.split and not builder.split and len({row[columns.split] for _, row in rows}) == 1
     lone_split = columns.split if is_one_split else None  # The file is already a choice, as MMBench's "dev" is.
     for place, row in rows:
-        holder = holders.get(row[column].strip(), row)
+        holder: Any = holders.get(_as_index(row[column]), row)
         numbers, around = _STAND_IN.findall(holder[column]), _STAND_IN.sub("", holder[column]).strip("[]'\", ")
         if around:
             raise InputError(
@@ -73,7 +74,7 @@ def rows_with_images(path: Path, builder: DatasetBuilder) -> Iterator[PlacedRow]
         if len(numbers) != 1:
             builder.note(f"Left out rows with {'several images' if numbers else 'no image'}", place)
             continue
-        image = images[int(numbers[0])]._replace(name=index and f"{holder[index].strip()}.png")
+        image = images[int(numbers[0])]._replace(name=index and f"{_as_index(holder[index])}.png")
         yield place, {key: cell for key, cell in row.items() if key != lone_split} | {column: image}
 
 
@@ -94,9 +95,13 @@ def _without_images(path: Path) -> tuple[str, list[FoundImage]]:
     return decode(bytes(kept), path), images
 
 
+def _as_index(cell: str) -> str:
+    return without_point_zero(cell.strip())
+
+
 def _rows_by_index(rows: list[PlacedRow], index: str, path: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for place, row in rows:
-        if not (name := row[index].strip()) or found.setdefault(name, row) is not row:
+        if not (name := _as_index(row[index])) or found.setdefault(name, row) is not row:
             raise InputError(f"{path}, {place}: each row needs an index of its own, and this has {name!r}.")
     return found

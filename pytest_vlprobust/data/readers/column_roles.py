@@ -142,12 +142,13 @@ def name_columns(
 
 def _question_columns(cells: Mapping[str, list[Any]], known: Columns, wanted: str | None) -> dict[str, str | None]:
     """POPE calls its questions `text` and its answers `label`, which elsewhere are a caption and a class."""
-    if wanted != "question" and "questionid" not in map(plain, cells):
+    has_ids = "questionid" in map(plain, cells)
+    if wanted != "question" and not has_ids:
         return {}
     text = next((key for key in known.texts if plain(key) == "text" and key in cells), None)
     label = known.label if known.label in cells else None
     is_yes_or_no = label and {str(each).strip().casefold() for each in cells[label]} <= {"yes", "no"}
-    if text and label and is_yes_or_no and not (known.question or known.answer):
+    if text and label and (has_ids or is_yes_or_no) and not (known.question or known.answer):
         return {text: "question", label: "answer"}
     if known.question and label:
         return {label: "answer"}

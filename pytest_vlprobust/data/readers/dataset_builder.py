@@ -96,6 +96,7 @@ class DatasetBuilder:
         except InputError as error:
             raise InputError(f"{file}, {first[0][0]}: {error}") from None
         self.class_names = names.class_names or self.class_names
+        half_questions = []
         for self._place, row in chain(first, rows):
             try:
                 if not isinstance(row, dict):
@@ -103,12 +104,16 @@ class DatasetBuilder:
                 row = names.apply(row)
                 if (columns := all_columns.get(keys := tuple(row))) is None:
                     columns = all_columns[keys] = recognise(keys)
+                    if bool(columns.question) != bool(columns.answer):
+                        half_questions.append(self._place)
                     for key in columns.passed_over:
                         self.note(f"Took the text from {columns.texts[0]!r} and left out other columns", repr(key))
                 if not columns.split or self._is_wanted(row[columns.split]):
                     self._labels[self._key(row, columns)].add(row, columns, self.note)
             except InputError as error:
                 raise InputError(f"{file}, {self._place}: {error}") from None
+        if half_questions and any(columns.asks for columns in all_columns.values()):
+            raise InputError(f"{file}, {half_questions[0]}: this row needs a question and an answer, as others have.")
 
     def dataset(self, name: str) -> Dataset:
         self._keep_listed_images()

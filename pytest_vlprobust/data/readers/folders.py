@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_vlprobust.data.images import IMAGE_SUFFIXES
 from pytest_vlprobust.data.label_checks import first_few
-from pytest_vlprobust.data.readers import refcoco
+from pytest_vlprobust.data.readers import exports, refcoco
 from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder
 from pytest_vlprobust.data.readers.hugging_face import SAVED_MARKERS, read_hugging_face
@@ -25,7 +25,7 @@ _CARD_WITH_SPLITS = re.compile(r"---\n(?:(?!---).*\n)*?\s*data_files:")
 
 def read_folder(folder: Path, builder: DatasetBuilder) -> None:
     builder.folders.insert(0, folder)
-    subfolders = sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
+    subfolders = _subfolders(folder)
     annotations = [folder / name for name in _ANNOTATION_FILES if (folder / name).is_file()]
     if len(annotations) > 1:
         raise InputError(f"{folder} holds {' and '.join(file.name for file in annotations)}. Give one as the data.")
@@ -38,10 +38,29 @@ def read_folder(folder: Path, builder: DatasetBuilder) -> None:
         builder.add(refs, refcoco.refs_rows(refs, builder))
     elif not builder.split_is_chosen and _are_splits(subfolders, builder.split):
         read_folder(folder / builder.choose_split(subfolders), builder)
-    elif len(subfolders) == 1 and not any(map(_may_be_data, folder.iterdir())):
-        read_folder(folder / subfolders[0], builder)  # As an archive of one folder unpacks.
+    elif inner := _lone_subfolder(folder):
+        read_folder(inner, builder)
     else:
         _read_files(folder, subfolders, builder)
+
+
+def manifest_in(folder: Path) -> Path | None:
+    """Where an export's manifest would be. A folder with annotations of its own is read by those."""
+    while inner := _lone_subfolder(folder):
+        folder = inner
+    return None if any((folder / name).is_file() for name in _ANNOTATION_FILES) else folder / exports.MANIFEST
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
+
+
+def _lone_subfolder(folder: Path) -> Path | None:
+    """As an archive of one folder unpacks."""
+    if any(map(_may_be_data, folder.iterdir())):
+        return None
+    subfolders = _subfolders(folder)
+    return folder / subfolders[0] if len(subfolders) == 1 else None
 
 
 def _is_for_datasets(folder: Path) -> bool:
@@ -85,6 +104,11 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def _read_files(folder: Path, subfolders: list[str], builder: DatasetBuilder) -> None:
     files = sorted(_walk(folder))
+    if manifest := next(filter(exports.is_manifest, files), None):
+        raise InputError(
+            f"{folder} has an export in {manifest.parent}, whose images would be taken for part of the data. "
+            "Give that folder as the data, or move it out."
+        )
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
     caption_files = {image: text for image in images if (text := texts.get(image.with_suffix("")))}

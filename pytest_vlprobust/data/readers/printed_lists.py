@@ -51,9 +51,14 @@ def printed_numbers(cell: str) -> object:
 
 def printed_values(cell: str) -> object:
     """A list or a mapping of texts, numbers and booleans, or else the cell itself."""
-    if isinstance(texts := printed_texts(cell), list) or not cell.lstrip().startswith(("[", "{")):
+    texts = printed_texts(cell)
+    if not cell.lstrip().startswith(("[", "{")):
         return texts
-    return _literal(cell.strip()) or printed_numbers(cell)
+    values = _literal(cell.strip())
+    if isinstance(texts, list):
+        # A gap must stay, or the options after it would get other letters.
+        return values if isinstance(values, list) and None in values else texts
+    return values or printed_numbers(cell)
 
 
 def _literal(text: str) -> object:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_vlprobust.data.readers import refcoco
+from pytest_vlprobust.data.readers import exports, refcoco
 from pytest_vlprobust.data.readers.archives import unpacked
 from pytest_vlprobust.data.readers.dataset_builder import DatasetBuilder, Request
-from pytest_vlprobust.data.readers.folders import read_folder
+from pytest_vlprobust.data.readers.folders import manifest_in, read_folder
 from pytest_vlprobust.data.readers.hugging_face import read_hugging_face, read_parquet
 from pytest_vlprobust.data.readers.json_and_table_files import annotation_rows
 from pytest_vlprobust.data.readers.webdataset_shards import read_shards
@@ -50,11 +50,14 @@ def _read_local(spec: str, request: Request) -> Dataset:
             f"each with an optional :SPLIT. Paths start from {Path.cwd()}."
         )
     path = paths[0]
-    builder = DatasetBuilder(path, request._replace(split=split))
-    if path.is_dir() and len(paths) == 1:
-        read_folder(path, builder)
-    elif path.suffix.lower() == ".zip" and len(paths) == 1:
-        read_folder(unpacked(path), builder)
+    name = Path(location).name or path.resolve().name
+    name, request = f"{name}:{split}" if split else name, request._replace(split=split)
+    folder = _as_folder(path) if len(paths) == 1 else None
+    if (manifest := manifest_in(folder) if folder else path) and exports.is_manifest(manifest):
+        return exports.read_export(manifest, request, name)
+    builder = DatasetBuilder(path, request)
+    if folder:
+        read_folder(folder, builder)
     elif path.name.endswith((".tar", ".tar.gz", ".tgz")):
         read_shards(paths, builder)
     elif path.suffix == ".parquet":
@@ -65,8 +68,13 @@ def _read_local(spec: str, request: Request) -> Dataset:
         builder.add(path, refcoco.refs_rows(path, builder))
     else:
         builder.add(path, annotation_rows(path, builder))
-    name = Path(location).name or path.resolve().name
-    return builder.dataset(f"{name}:{split}" if split else name)
+    return builder.dataset(name)
+
+
+def _as_folder(path: Path) -> Path | None:
+    if path.is_dir():
+        return path
+    return unpacked(path) if path.suffix.lower() == ".zip" else None
 
 
 def _paths(location: str) -> list[Path]:
