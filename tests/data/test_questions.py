@@ -250,6 +250,12 @@ def test_a_caption_and_a_class_are_no_question(folder):
     assert (sample.captions, sample.label, sample.questions) == (("A dog.",), "dog", ())
 
 
+def test_a_catalogue_s_own_columns_are_no_question(folder):
+    rows = [["image", "caption", "questions", "options", "hint"], ["a.jpg", "A boot.", "3", "red, green", "new"]]
+    data = load_data(write_csv(folder / "q.csv", rows))
+    assert (data[0].captions, data[0].questions, data.notes) == (("A boot.",), (), ())
+
+
 VOTES = ("2",) * 7 + ("two", "3", "true")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -102,6 +102,9 @@ def name_columns(
     if "image" not in given and (image := _image_column(cells, renamed, are_images)):
         renamed = _as_given(keys, {**given, "image": image})
     known = recognise(tuple(name for key in keys if (name := renamed.get(key, key))))
+    # Another task may have a column of this name for something else, such as a count.
+    if known.questions and wanted != "question" and not any(map(_lists_objects, cells.get(known.questions, ()))):
+        renamed[known.questions], known = None, replace(known, questions=None)
     if known.has_questions or (wanted == "group" and known.group):
         return Names(renamed)
     if asked := _question_columns({key: cells[key] for key in keys if key not in renamed}, known, wanted):
@@ -240,6 +243,10 @@ def _the_one(keys: Sequence[str], role: str) -> dict[str, str | None]:
     if len(keys) > 1:
         raise InputError(f"the {role} may be in {' or '.join(map(repr, keys))}. {ADVICE}, as in {role}={keys[0]}.")
     return dict.fromkeys(keys, role)
+
+
+def _lists_objects(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(each, dict) for each in value)
 
 
 def _is_filled(value: object) -> bool:
