@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
 
 from pytest_vlprobust.data.images import has_image_suffix
 from pytest_vlprobust.data.label_checks import ENTAILMENT_LABELS, first_few
-from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES, plain, recognise
+from pytest_vlprobust.data.readers.column_names import SPLIT_NAMES, Columns, plain, recognise
 from pytest_vlprobust.data.readers.labels_from_rows import FoundImage, Row
 from pytest_vlprobust.errors import InputError, unknown
 
-ROLES = ("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split")
+ROLES = (
+    *("image", "caption", "label", "hypothesis", "box", "proposals", "group", "split"),
+    *("question", "answer", "answers", "options", "hint"),
+)
 # Where the content leaves a column in doubt, it is taken for what the task reads.
-ROLE_READ_BY = {"retrieval": "caption", "classification": "label", "image-search": "group"}
+ROLE_READ_BY = {"retrieval": "caption", "classification": "label", "image-search": "group", "vqa": "question"}
 ROWS_LOOKED_AT = 200
 ADVICE = "Say which column holds what with --vlp-columns (columns= in Python)"
 MOST_WORDS_IN_A_CLASS = 2
@@ -99,8 +102,16 @@ def name_columns(
     if "image" not in given and (image := _image_column(cells, renamed, are_images)):
         renamed = _as_given(keys, {**given, "image": image})
     known = recognise(tuple(name for key in keys if (name := renamed.get(key, key))))
-    if wanted == "group" and known.group:
+    # Another task may have a column of this name for something else, such as a count.
+    if known.questions and wanted != "question" and not any(map(_lists_objects, cells.get(known.questions, ()))):
+        renamed[known.questions], known = None, replace(known, questions=None)
+    if known.has_questions or (wanted == "group" and known.group):
         return Names(renamed)
+    if asked := _question_columns({key: cells[key] for key in keys if key not in renamed}, known, wanted):
+        return Names(renamed | asked)
+    if wanted == "question" and (known.question or known.answer):
+        lacking = "answer" if known.question else "question"
+        raise InputError(f"the table has no {lacking!r} among its columns {keys}. {ADVICE}, as in {lacking}=NAME.")
     unread = {key: values for key, values in cells.items() if values and key not in renamed and key not in known.read}
     has_labels = known.label or known.hypotheses or known.phrases
     flags = tuple(
@@ -130,6 +141,21 @@ def name_columns(
     elif known.label and not known.texts and {*map(str, cells.get(known.label, [""]))} <= {*ENTAILMENT_LABELS, "-"}:
         renamed |= _the_one(_texts_and_labels(unread, "caption", ())[0], "hypothesis")
     return Names(renamed)
+
+
+def _question_columns(cells: Mapping[str, list[Any]], known: Columns, wanted: str | None) -> dict[str, str | None]:
+    """POPE calls its questions `text` and its answers `label`, which elsewhere are a caption and a class."""
+    has_ids = "questionid" in map(plain, cells)
+    if wanted != "question" and not has_ids:
+        return {}
+    text = next((key for key in known.texts if plain(key) == "text" and key in cells), None)
+    label = known.label if known.label in cells else None
+    is_yes_or_no = label and {str(each).strip().casefold() for each in cells[label]} <= {"yes", "no"}
+    if text and label and (has_ids or is_yes_or_no) and not (known.question or known.answer):
+        return {text: "question", label: "answer"}
+    if known.question and label:
+        return {label: "answer"}
+    return {text: "question"} if text and known.answer else {}
 
 
 def _one_column_for_each_class(
@@ -217,6 +243,10 @@ def _the_one(keys: Sequence[str], role: str) -> dict[str, str | None]:
     if len(keys) > 1:
         raise InputError(f"the {role} may be in {' or '.join(map(repr, keys))}. {ADVICE}, as in {role}={keys[0]}.")
     return dict.fromkeys(keys, role)
+
+
+def _lists_objects(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(each, dict) for each in value)
 
 
 def _is_filled(value: object) -> bool:

@@ -96,6 +96,7 @@ class DatasetBuilder:
         except InputError as error:
             raise InputError(f"{file}, {first[0][0]}: {error}") from None
         self.class_names = names.class_names or self.class_names
+        half_questions = []
         for self._place, row in chain(first, rows):
             try:
                 if not isinstance(row, dict):
@@ -103,19 +104,24 @@ class DatasetBuilder:
                 row = names.apply(row)
                 if (columns := all_columns.get(keys := tuple(row))) is None:
                     columns = all_columns[keys] = recognise(keys)
+                    if bool(columns.question) != bool(columns.answer):
+                        half_questions.append(self._place)
                     for key in columns.passed_over:
                         self.note(f"Took the text from {columns.texts[0]!r} and left out other columns", repr(key))
                 if not columns.split or self._is_wanted(row[columns.split]):
                     self._labels[self._key(row, columns)].add(row, columns, self.note)
             except InputError as error:
                 raise InputError(f"{file}, {self._place}: {error}") from None
+        if half_questions and any(columns.asks for columns in all_columns.values()):
+            raise InputError(f"{file}, {half_questions[0]}: this row needs a question and an answer, as others have.")
 
     def dataset(self, name: str) -> Dataset:
         self._keep_listed_images()
         self._account_for_splits()
         if not any(self._labels.values()):
             raise InputError(
-                f"{self.origin} holds no captions, class labels, groups, hypotheses or phrases with boxes. {ADVICE}."
+                f"{self.origin} holds no captions, class labels, groups, hypotheses, phrases with boxes or questions "
+                f"with answers. {' '.join([*self._written_notes(), ADVICE])}."
             )
         self._follow_side_files()
         self._find_named_images()
@@ -130,20 +136,24 @@ class DatasetBuilder:
             if has_proposals and labels.phrases and not labels.proposals:
                 self.note("Images with no proposals, for which grounding chooses from a grid", id_)
             texts = tuple(labels.captions), labels.label, tuple(labels.hypotheses), tuple(labels.phrases)
-            samples.append(Sample(id_, image.source, *texts, tuple(labels.proposals), labels.group))
+            samples.append(
+                Sample(id_, image.source, *texts, tuple(labels.proposals), labels.group, tuple(labels.questions))
+            )
         if ids:
             samples.sort(key=lambda sample: sample.id)  # A folder has no order of its own.
-        notes = tuple(f"{what}: {first_few(places)}." for what, places in self._notes.items())
         try:
             return Dataset(
                 samples,
                 name,
                 tuple(self.class_names),
                 tuple(DEFAULT_TEMPLATES if self.templates is None else self.templates),
-                notes,
+                self._written_notes(),
             )
         except InputError as error:
             raise InputError(f"{self.origin}: {error}") from None
+
+    def _written_notes(self) -> tuple[str, ...]:
+        return tuple(f"{what}: {first_few(places)}." for what, places in self._notes.items())
 
     def _follow_side_files(self) -> None:
         labels = {*self.class_names, *(each.label for each in self._labels.values() if each.label)}

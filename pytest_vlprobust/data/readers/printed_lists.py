@@ -49,6 +49,18 @@ def printed_numbers(cell: str) -> object:
     return cell if found is None else found
 
 
+def printed_values(cell: str) -> object:
+    """A list or a mapping of texts, numbers and booleans, or else the cell itself."""
+    texts = printed_texts(cell)
+    if not cell.lstrip().startswith(("[", "{")):
+        return texts
+    values = _literal(cell.strip())
+    if isinstance(texts, list):
+        # A gap must stay, or the options after it would get other letters.
+        return values if isinstance(values, list) and None in values else texts
+    return values or printed_numbers(cell)
+
+
 def _literal(text: str) -> object:
     with suppress(*_PARSING_ERRORS):
         return json.loads(text)
