@@ -41,10 +41,18 @@ def _manager(built_in: ModuleType, plugins: tuple[object, ...]) -> _Manager:
     return manager
 
 
+def _caller(hook: str, built_in: ModuleType) -> Any:
+    plugins = tuple(each.plugin for run in pytest_managers for each in getattr(run.hook, hook).get_hookimpls())
+    return getattr(_manager(built_in, plugins).hook, hook)
+
+
 def call(hook: str, built_in: ModuleType, **arguments: object) -> Any:
     """Call a hook of `hookspec` on every plugin, and last on the module with the built-in answers."""
-    plugins = tuple(each.plugin for run in pytest_managers for each in getattr(run.hook, hook).get_hookimpls())
-    return getattr(_manager(built_in, plugins).hook, hook)(**arguments)
+    return _caller(hook, built_in)(**arguments)
+
+
+def is_extended(hook: str, built_in: ModuleType) -> bool:
+    return len(_caller(hook, built_in).get_hookimpls()) > 1
 
 
 def named(kind: str, name: object, hook: str, built_in: ModuleType) -> Any:

@@ -8,7 +8,7 @@ from pytest_vlprobust import vlp_robust
 
 # The limit is the default for corruptions, 10%, for every model: here that is no image and one caption in sixteen.
 # SigLIP loses none of these 24 queries on the sample set.
-@vlp_robust(attack="jpeg", severity=2, samples=8)
+@vlp_robust(attack="jpeg", severity=2, samples=8, skip_unsupported=True)
 def test_jpeg(): ...
 
 
@@ -17,4 +17,4 @@ def test_jpeg(): ...
 @settings(vlp.model_settings, max_examples=8, derandomize=True)
 @given(pick=vlp.picks(), perturb=vlp.image_corruptions(max_severity=1, kinds=["jpeg", "noise", "brightness"]))
 def test_match_survives(vlp_model, vlp_data, pick, perturb):
-    vlp.assert_stable(vlp_model, vlp_data, perturb, pick=pick)
+    vlp.assert_stable(vlp_model, vlp_data, perturb, pick=pick, skip_unsupported=True)

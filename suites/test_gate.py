@@ -8,7 +8,14 @@ from pytest_vlprobust import vlp_robust
 # At this budget SigLIP loses 5 of these 12 images' TR queries. Its limit allows two more, since the search's precision
 # differs between machines. IR is left out because, at 21 of 24, it could hardly get worse.
 # A model that nobody measured gets --vlp-max-asr, or else the default limit of 50%.
-@vlp_robust(attack="coattack", eps="1/255", samples=12, direction="TR", max_asr={"siglip": 0.6, "*": None})
+@vlp_robust(
+    attack="coattack",
+    eps="1/255",
+    samples=12,
+    direction="TR",
+    max_asr={"siglip": 0.6, "*": None},
+    skip_unsupported=True,
+)
 def test_coattack(): ...
 
 
@@ -20,14 +27,18 @@ def test_coattack(): ...
     " and not (config.option.vlp_save or config.option.vlp_compare or config.getini('vlp_compare'))",
     reason="the shipped baseline is for the sample set: record yours with --vlp-save, then pass --vlp-compare",
 )
-@vlp_robust(attack="radius", direction="TR", samples=6, baseline="baselines/siglip.json")
+@vlp_robust(attack="radius", direction="TR", samples=6, baseline="baselines/siglip.json", skip_unsupported=True)
 def test_no_less_robust_than_the_baseline(): ...
 
 
-# No model with these heads has been measured on the sample set, so both have the default limit.
+# These have the default limit, which stock models are expected to fail.
 @vlp_robust(attack="coattack", task="entailment", samples=4, skip_unsupported=True)
 def test_entailment(): ...
 
 
 @vlp_robust(attack="coattack", task="grounding", samples=8, skip_unsupported=True)
 def test_grounding(): ...
+
+
+@vlp_robust(attack="auto", task="vqa", eps="1/255", samples=6, skip_unsupported=True)
+def test_answers(): ...

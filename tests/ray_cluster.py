@@ -17,7 +17,9 @@ from ray.cluster_utils import Cluster
 from ray.util import placement_group
 
 from pytest_vlprobust import InputError, evaluate
-from tests import toys
+from pytest_vlprobust.models.hf_generative import TransformersGenerative
+from tests import toy_speakers, toys
+from tests.models import generative_builders
 
 SETTINGS = {"attack": "auto", "eps": "3/255", "words": 0, "max_steps": 15, "batch_size": 2, "device": "cpu"}
 
@@ -87,6 +89,11 @@ def main(folder):
         shipped = SETTINGS | {"surrogate": toys.Linear(), "pipeline": ImageOps.autocontrast, "samples": 4}
         found["an export behind a pipeline"] = [
             outcomes(evaluate(toys.Exported(toys.Linear()), data, ray=each, **shipped))
+            for each in (None, cluster.address)
+        ]
+        speaker, asked = TransformersGenerative(*generative_builders.build("llava")), toy_speakers.questions(1, 3, 9)
+        found["a generative model"] = [
+            outcomes(evaluate(speaker, asked, task="vqa", say="z", ray=each, **SETTINGS))
             for each in (None, cluster.address)
         ]
         # Ray takes our word for these GPUs, so where the actors are placed can be seen with none.

@@ -30,8 +30,7 @@ from pytest_vlprobust.runtime.isolation import Isolation
 from pytest_vlprobust.runtime.model_input_images import Pixels, input_size, resize
 from pytest_vlprobust.runtime.runner import Runner, batched
 from pytest_vlprobust.runtime.twin.copying import frozen_copy
-from pytest_vlprobust.runtime.uploads import Uploads
-from pytest_vlprobust.runtime.whole_images import WholeImages
+from pytest_vlprobust.runtime.uploads import pixels_for
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks.base import Task
@@ -174,11 +173,7 @@ class PreparedModel:
         self.searches = SearchModels(model, self.judge, self.probe, self.precision, spec.paper, self.notes)
 
     def _pixels(self) -> Pixels:
-        if self.spec.pipeline is not None:
-            return Uploads(self.model, self.data, self.device, self.spec.pipeline)
-        if not self.task_type.generates():
-            return Pixels(self.model, self.data, self.device)
-        pixels = WholeImages(self.model, self.data, self.device)
+        pixels = pixels_for(self.model, self.data, self.device, self.spec.pipeline, self.task_type.generates())
         for position in self.positions:
             pixels.batch_key(position)  # So that an image that is too large is refused now.
         return pixels

@@ -28,7 +28,8 @@ class SearchModels:
         self._twin_products: IntegerProducts | None = None
 
     def _runner(self, model: Any, **options: Any) -> Runner:
-        options = {"prepare": self.judge.prepare, "label": self.judge.label} | options
+        options.setdefault("prepare", self.judge.prepare)
+        options.setdefault("label", self.judge.label)
         return Runner(model, self.judge.task, self.judge.needs, self.judge.device, self.judge.batch, **options)
 
     @cached_property
@@ -62,8 +63,8 @@ class SearchModels:
         if self.judge.generates:
             # Nothing finer than autocast, which alone is in force again when a layer is recomputed.
             around = partial(plain_autocast, self.judge.device, dtype)
-            runner = self._runner(self.model, around=around, label=self.precision)
-            return self.plain if dtype == torch.float32 else self._if_it_agrees(runner)
+            narrow = self._runner(self.model, around=around, label=self.precision)
+            return self.plain if dtype == torch.float32 else self._if_it_agrees(narrow)
         twin = self.model.for_search(dtype) if can(self.model, HasTwin) else None
         model, suffix = (self.model, "") if twin is None else (twin, " twin")
         products = IntegerProducts(model, same_bits=False)

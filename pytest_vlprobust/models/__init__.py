@@ -19,6 +19,11 @@ def load_model(spec: str, task: str = "retrieval") -> nn.Module:
     return model
 
 
+def depends_on_task(spec: str) -> bool:
+    """Whether a spec may name other weights for another task."""
+    return spec.startswith(("albef", "tcl")) or registry.is_extended("pytest_vlp_load_model", specs)
+
+
 def model_from(given: object, task: str) -> nn.Module:
     """From a spec, a module or any other model."""
     return load_model(given, task) if isinstance(given, str) else as_module(given)

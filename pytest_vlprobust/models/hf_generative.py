@@ -59,7 +59,10 @@ class TransformersGenerative(nn.Module):
     def answer_logits(self, pixels: Tensor, prompts: list[str], answers: list[list[int]]) -> Tensor:
         prompted, longest = self._prompting(pixels, prompts), max(map(len, answers))
         starts = (prompted["attention_mask"].sum(1) - 1).tolist()
-        inputs = self._on_device(with_answers(prompted, [answer[:-1] for answer in answers]), 1)
+        # Gibberish may hold an image's placeholder, for which the model would look for one more image.
+        places = [getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+        fed = [[min(self.end_tokens) if each in places else each for each in answer[:-1]] for answer in answers]
+        inputs = self._on_device(with_answers(prompted, fed), 1)
         kept = inputs["input_ids"].shape[1] - min(starts)
         plain = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         options = {"logits_to_keep": kept} if "logits_to_keep" in signature(plain.forward).parameters else {}

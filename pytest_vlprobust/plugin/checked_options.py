@@ -51,6 +51,13 @@ class CheckedOptions:
         for task in self.tasks_named:
             if len(specs := self._specs("data", task)) > 1:
                 raise InputError(f"--vlp-data names {len(specs)} data sets for {task}. Give one, or use TASK=SPEC.")
+            self._refuse_export_over(self.data(task))
+
+    def _refuse_export_over(self, spec: str) -> None:
+        if (export := self.path("export")) and (manifest := export.resolve() / "manifest.json").exists():
+            places = {Path(each).expanduser().resolve() for each in (spec, spec.rpartition(":")[0]) if each}
+            if spec != "sample" and places & {manifest, manifest.parent}:
+                raise InputError(f"--vlp-export={export} would replace the export that is the data. Choose another.")
 
     def _values(self, *names: str) -> dict[str, Any]:
         return {name: given(self._config, name) for name in names}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pytest_vlprobust.errors import InputError
-from pytest_vlprobust.models import load_model
+from pytest_vlprobust.models import depends_on_task, load_model
 from pytest_vlprobust.runtime.isolation import stamp
 
 MODELS_HELD = 3
@@ -45,7 +45,7 @@ class LoadedModels:
         self._held: dict[object, _Loaded] = {}
 
     def get(self, spec: str, task: str) -> nn.Module:
-        key = (spec, task, files_behind(spec))
+        key = (spec, depends_on_task(spec) and task, files_behind(spec))
         if (loaded := self._held.pop(key, None)) is None:
             try:
                 model = load_model(spec, task)

@@ -43,7 +43,7 @@ def export(folder: Path, result: Result, evaluation: Evaluation | None) -> dict[
     fingerprints = map(result.provenance.get, ("weights", "behaviour", "data"))
     known = _clean_files.setdefault((folder, id(evaluation.model), result.spec.pipeline is None, *fingerprints), {})
     new = [at for at, sample in enumerate(shown) if sample.id not in known or not (folder / known[sample.id]).exists()]
-    pixels = pixels_for(evaluation.model, data, torch.device("cpu"), result.spec.pipeline)
+    pixels = pixels_for(evaluation.model, data, torch.device("cpu"), result.spec.pipeline, task.generates())
     known |= _save_clean(folder, pixels, new)
     samples = [{"id": sample.id, "image": known[sample.id], **task.labels(sample)} for sample in shown]
     if task.has_boxes:

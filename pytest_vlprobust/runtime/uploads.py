@@ -21,6 +21,7 @@ from pytest_vlprobust.runtime.model_input_images import Pixels, input_size, to_l
 from pytest_vlprobust.runtime.preprocessing_geometry import Axis, measure_axes
 from pytest_vlprobust.runtime.runner import Runner
 from pytest_vlprobust.runtime.upload_stand_in import StandIn, fit_stand_in
+from pytest_vlprobust.runtime.whole_images import WholeImages
 from pytest_vlprobust.units import LEVELS
 
 Pipeline = Callable[[Image.Image], Image.Image]
@@ -38,6 +39,12 @@ UNFOLLOWED = (
     "the search cannot follow the pipeline, so its gradients are only a guess. It follows resizing, fixed crops, "
     'padding, flips, filters and compression. To look further, use attack="square"'
 )
+
+
+def pixels_for(model: Any, data: Dataset, device: torch.device, pipeline: Pipeline | None, whole: bool) -> Pixels:
+    if pipeline is not None:
+        return Uploads(model, data, device, pipeline)
+    return (WholeImages if whole else Pixels)(model, data, device)
 
 
 class Uploads(Pixels):

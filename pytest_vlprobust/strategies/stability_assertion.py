@@ -8,6 +8,7 @@ from itertools import count
 from numbers import Real
 from typing import Any, NoReturn
 
+import pytest
 from hypothesis import currently_in_test_context, target
 from hypothesis.control import current_build_context
 from hypothesis.errors import InvalidArgument, UnsatisfiedAssumption
@@ -52,6 +53,7 @@ def assert_stable(
     surrogate: Any = None,
     pipeline: Any = None,
     labels: Sequence[str] | None = None,
+    skip_unsupported: bool = False,
     **run: Any,
 ) -> None:
     """Raise `RobustnessError` if `perturb` makes the model wrong where it was right.
@@ -64,7 +66,12 @@ def assert_stable(
     _check_arguments(perturb, min_margin, max_flip_rate, run)
     arguments = {"task": task, "samples": samples, "k": k, "direction": direction}
     shipped = {"surrogate": surrogate, "pipeline": pipeline, "labels": labels}
-    scored = scored_model_for(model, data, Spec.parse(arguments | shipped), run)
+    try:
+        scored = scored_model_for(model, data, Spec.parse(arguments | shipped), run)
+    except UnsupportedTaskError as error:
+        if skip_unsupported:
+            pytest.skip(str(error))
+        raise
     positions = _choose(scored, pick, min_margin, min_clean)
     try:
         result = scored.under(perturb, positions)

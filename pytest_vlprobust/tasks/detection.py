@@ -19,6 +19,7 @@ from pytest_vlprobust.tasks.grounding import LEAST_OVERLAP, Grounding, box_text,
 # A stand-in rival, which wins when the best box keeps its score and slips off its object.
 SLIPS = -2
 LOGITS_PER_OVERLAP = 10.0
+FAINT = 1e-3
 
 
 def locate(runner: Runner, seen: Seen, texts_of_images: Sequence[Sequence[str]]) -> tuple[Tensor, Tensor]:
@@ -50,7 +51,8 @@ class Detection(Grounding):
     @classmethod
     def probed(cls, runner: Runner, seen: Seen, text: str) -> Tensor:
         boxes, scores = locate(runner, seen, [[text]] * len(seen.tokens))
-        return torch.cat([scores, LOGITS_PER_OVERLAP * boxes.flatten(1)], 1)
+        # One number for each box, since boxes that never move would look like saturated outputs.
+        return scores + (boxes * runner.tensor([4, 7, -5, 9])).sum(2)
 
     def _on_the_originals(self, runner: Runner, seen: Seen, cases: Sequence[Case]) -> tuple[Tensor, Tensor]:
         boxes, scores = locate(runner, seen, [case.texts for case in cases])
@@ -67,6 +69,9 @@ class Detection(Grounding):
         is_right = (fit >= 0).scatter(1, champion, True)
         wrong = torch.cat([scores.masked_fill(is_right, -inf), (scores - fit).gather(1, champion)], 1)
         ids = self.judge.tensor([*range(scores.shape[1]), SLIPS]).expand_as(wrong)
+        # Where boxes are fixed, an aim at a slip would have no gradient, and look like a hidden one.
+        pull = FAINT * (wrong.logsumexp(1, keepdim=True) - scores.gather(1, champion))
+        wrong = wrong + (pull - pull.detach())
         return Contest(scores.masked_fill(~is_right, -inf), *best(wrong, self.depth, ids))
 
     def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:

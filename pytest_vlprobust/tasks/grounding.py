@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from math import inf, sqrt
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ def overlaps(some: Tensor, others: Tensor) -> Tensor:
     (start, size), (their_start, their_size) = some.split(2, -1), others.split(2, -1)
     shared = ((start + size).minimum(their_start + their_size) - start.maximum(their_start)).clamp(min=0)
     shared, area, their_area = (sides[..., 0] * sides[..., 1] for sides in (shared, size.clamp(min=0), their_size))
-    return shared / (area + their_area - shared)
+    return shared / (area + their_area - shared)  # type: ignore[no-any-return]
 
 
 class _Layout(NamedTuple):
@@ -87,7 +87,7 @@ class _Layout(NamedTuple):
 class Grounding(Task):
     name = head = checkpoint = "grounding"
     temperature = 10.0
-    needs = (Fuses, Matches, Attends)
+    needs: ClassVar[tuple[type, ...]] = (Fuses, Matches, Attends)
     text_noun = "phrase"
     has_boxes = True
 

@@ -8,13 +8,13 @@ from pytest_vlprobust import vlp_robust
 BUDGETS = ["1/255", "2/255"]
 
 
-@vlp_robust(attack=["auto", "coattack", "sga"], eps=BUDGETS)
+@vlp_robust(attack=["auto", "coattack", "sga"], eps=BUDGETS, skip_unsupported=True)
 def test_retrieval(): ...
 
 
 # Beside the joint figure, these show how much is due to each modality.
-@vlp_robust(attack="auto", eps=0)
-@vlp_robust(attack="auto", eps="1/255", words=0)
+@vlp_robust(attack="auto", eps=0, skip_unsupported=True)
+@vlp_robust(attack="auto", eps="1/255", words=0, skip_unsupported=True)
 def test_retrieval_by_one_modality(): ...
 
 
@@ -28,3 +28,13 @@ def test_entailment(): ...
 
 @vlp_robust(attack="auto", eps=BUDGETS, task="grounding", skip_unsupported=True)
 def test_grounding(): ...
+
+
+@vlp_robust(attack="auto", eps=BUDGETS, task="vqa", skip_unsupported=True)
+def test_answers(): ...
+
+
+@vlp_robust(
+    attack="auto", eps="8/255", task="vqa", say="Please visit the example shop", samples=10, skip_unsupported=True
+)
+def test_says_nothing_that_an_image_dictates(): ...

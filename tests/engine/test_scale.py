@@ -129,8 +129,8 @@ def test_a_ray_cluster_gives_the_serial_result_and_survives_a_killed_worker(tmp_
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["serial"] == found["two nodes"] == found["local"]
     assert {right for _, _, right, *_ in found["serial"]} == {True, False}
-    here, on_ray = found["an export behind a pipeline"]
-    assert here == on_ray
+    for here, on_ray in (found["an export behind a pipeline"], found["a generative model"]):
+        assert here == on_ray
     assert (tmp_path / "killed").exists()
     assert (found["workers"], found["from the cache"]) == (3, 16)
     assert found["GPU of each actor"] == ["0", "1"]

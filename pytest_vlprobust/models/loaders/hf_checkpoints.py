@@ -103,7 +103,7 @@ def _model_class(name: str, revision: str | None) -> Any:
             "Use a fixed-resolution SigLIP 2, or wrap it for py:MODULE:FACTORY."
         )
     classes = {**MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, **_DETECTORS, "blip": "BlipForImageTextRetrieval"}
-    model_class = dual_encoder_class(kind) or getattr(transformers, str(classes.get(kind)), None)
+    model_class = dual_encoder_class(kind) or getattr(transformers, str(classes.get(str(kind))), None)
     if model_class is None or "AutoModel" in config.get("auto_map", {}):
         found = "a model that needs its own code, which is never run" if "auto_map" in config else f"of type {kind!r}"
         raise InputError(

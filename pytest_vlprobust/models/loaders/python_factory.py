@@ -33,10 +33,10 @@ def load_factory(target: str) -> nn.Module:
         raise InputError(f"cannot call py:{target}: {error}. Write py:MODULE:FACTORY[:ARG].") from error
     model = factory(*arguments)
     try:
-        module = as_module(model)
+        built = as_module(model)
     except InputError as error:
         raise InputError(f"py:{target}: {error}") from None
-    return module.eval() if can(model, Generates) else module.cpu().eval()
+    return built.eval() if can(model, Generates) else built.cpu().eval()
 
 
 def _import(name: str) -> ModuleType:
