@@ -94,7 +94,7 @@ class Detector(nn.Module):
     def locate(self, pixels, texts):
         push = stripes(pixels, 1)[:, None]
         moves = pixels.new_tensor([[self.slides, 0, 0, 0], [0, 0, 0, 0]])
-        boxes = pixels.new_tensor([[0, 0, 8, 16], [8, 0, 8, 16]]) + push[:, None] * moves
+        boxes = pixels.new_tensor([[0.5, 0, 8, 16], [8, 0, 8, 16]]) + push[:, None] * moves
         scores = pixels.new_tensor([2.5, 0]) + push * pixels.new_tensor([0, self.raises])
         return boxes[:, : self.boxes], scores[:, : self.boxes]
 

@@ -69,7 +69,7 @@ class Detection(Grounding):
         is_right = (fit >= 0).scatter(1, champion, True)
         wrong = torch.cat([scores.masked_fill(is_right, -inf), (scores - fit).gather(1, champion)], 1)
         ids = self.judge.tensor([*range(scores.shape[1]), SLIPS]).expand_as(wrong)
-        # Where boxes are fixed, an aim at a slip would have no gradient, and look like a hidden one.
+        # Where boxes or scores are fixed, an aim at those would have no gradient, and look like a hidden one.
         pull = FAINT * (wrong.logsumexp(1, keepdim=True) - scores.gather(1, champion))
         wrong = wrong + (pull - pull.detach())
         return Contest(scores.masked_fill(~is_right, -inf), *best(wrong, self.depth, ids))

@@ -14,15 +14,15 @@ from tests.benchmarks.test_speed import pixels_of
 from tests.tiny import scenes
 
 
-def compare(model, data, eps):
+def compare(model, data, eps, targets=9):
     pyautoattack = pytest.importorskip("pyautoattack")
-    ours = evaluate(model, data, task="classification", eps=eps)
+    ours = evaluate(model, data, task="classification", eps=eps, targets=targets)
     classifier, images = ZeroShot(model.to(DEVICE).requires_grad_(False), data), pixels_of(model, data)
     peer = pyautoattack.AutoAttack(
         classifier, attacks=["apgd-ce", "apgd-t"], eps=eps, seed=0, version="custom", device=DEVICE
     )
     # The settings of its standard version.
-    peer.apgd.n_restarts, peer.apgd_targeted.n_restarts, peer.apgd_targeted.n_target_classes = 1, 1, 9
+    peer.apgd.n_restarts, peer.apgd_targeted.n_restarts, peer.apgd_targeted.n_target_classes = 1, 1, targets
     found = []
     theirs = seconds(lambda: found.append(peer.run_standard_evaluation(images, classifier.labels)[0]))
 

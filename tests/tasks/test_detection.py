@@ -13,8 +13,8 @@ GROUNDING = {"task": "grounding", "words": 0}
 
 @pytest.mark.parametrize(
     ("detector", "levels"),
-    # Half of a box's width overlaps by a third, and a third of it by a half.
-    [(Detector(raises=1), 2.5), (Detector(slides=1), 8 / 3), (Detector(slides=2, boxes=1), 4 / 3)],
+    # A box that has slid by a third of its width, 8, overlaps by a half. It starts 0.5 off.
+    [(Detector(raises=1), 2.5), (Detector(slides=1), 13 / 6), (Detector(slides=2, boxes=1), 13 / 12)],
     ids=["another box wins", "the best box slips", "the only box slips"],
 )
 def test_a_detector_breaks_exactly_where_its_best_box_leaves_the_object(detector, levels):

@@ -182,7 +182,7 @@ def test_the_gate_under_xdist_reports_both_answers_and_its_export_scores_again(p
     options = ["--vlp-model=py:tests.toy_speakers:yes_man", "--vlp-html=page.html", "--vlp-json=report.json"]
     run = pytester.runpytest_subprocess("-n2", *options, "--vlp-export=out")
     run.assert_outcomes(passed=1, failed=1)
-    run.stdout.fnmatch_lines(["*Is the picture sunny by 1?*", "*clean*'yes'*", "*'no'*"])
+    run.stdout.fnmatch_lines(["*Is the picture sunny by 1?*", "*said when clean:*'yes'", "*said under attack: 'no'"])
     assert "Is the picture sunny by 1?" in (pytester.path / "page.html").read_text()
     assert '"clean_answer": "yes"' in json.dumps(json.loads((pytester.path / "report.json").read_text()))
     again = evaluate(yes_man(), load_data(f"{pytester.path / 'out'}:2/255", task="vqa"), attack="jpeg", **VQA)
