@@ -41,13 +41,21 @@ def compare(model, data, eps, targets=9):
     }
 
 
+def check(found, slack=0.0):
+    assert found["robust accuracy"]["auto"] <= found["robust accuracy"]["AutoAttack, rounded to 8 bits"] + slack
+    assert found["seconds"]["auto"] <= found["seconds"]["AutoAttack"]
+
+
 @pytest.mark.parametrize("levels", [10, 12, 14])
 def test_on_the_adversarially_trained_model(figures, levels):
-    figures(lambda: compare(load_model(tiny.ROBUST), scenes.dataset(500 if ON_GPU else 100, seed=77), levels / 255))
+    data = scenes.dataset(500 if ON_GPU else 100, seed=77)
+    # Two searches with other random starts differ on about one image in a hundred.
+    check(figures(lambda: compare(load_model(tiny.ROBUST), data, levels / 255)), slack=0.01)
 
 
 @pytest.mark.real_weights
 def test_on_siglip(figures):
     data = load_data("sample")
     chosen = [data[position] for position in task_named("classification").choose(data)[: None if ON_GPU else 3]]
-    figures(lambda: compare(load_model("siglip"), replace(data, samples=chosen, class_names=data.classes), 2 / 255))
+    some = replace(data, samples=chosen, class_names=data.classes)
+    check(figures(lambda: compare(load_model("siglip"), some, 2 / 255)))

@@ -84,11 +84,13 @@ def test_ten_times_the_images(figures, folder):
         runs = [{count: apart(folder, "Cheap", count, count) for count in (500, 5000)} for _ in range(3)]
         return {f"{name}, {count}": [run[count][name] for run in runs] for count in runs[0] for name in runs[0][count]}
 
-    figures(measure_thrice)
+    found = {name: median(runs) for name, runs in figures(measure_thrice).items()}
+    assert found["crafting seconds, 5000"] <= 12 * found["crafting seconds, 500"]
+    assert found["peak MB, 5000"] <= 1.5 * found["peak MB, 500"]
 
 
 def test_a_fused_model_on_a_gallery_whose_tokens_are_9_gb(figures, folder):
-    figures(lambda: apart(folder, "CheapFused", 5000, 256))
+    assert figures(lambda: apart(folder, "CheapFused", 5000, 256))["peak MB"] < 9000 / 2
 
 
 def test_reports_on_a_large_gallery(figures, folder, pytester, pytestconfig):
@@ -105,7 +107,8 @@ def test_reports_on_a_large_gallery(figures, folder, pytester, pytestconfig):
     )
     reports = {"none": [], "html and json": ["--vlp-html=r.html", "--vlp-json=r.json"], "export": ["--vlp-export=out"]}
     run = partial(pytester.runpytest_subprocess, "--vlp-no-cache")
-    figures(lambda: {name: run(*options).duration for name, options in reports.items()})
+    found = figures(lambda: {name: run(*options).duration for name, options in reports.items()})
+    assert found["html and json"] <= 1.2 * found["none"]
     assert len(list(pytester.path.glob("out/clean/*"))) == len(rows)
 
 
@@ -125,7 +128,8 @@ def test_start_up_with_the_plugin_unused(figures, tmp_path, bytecode):
         subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
         return time.perf_counter() - started
 
-    figures(lambda: {"milliseconds later": 1000 * median(run("-p", "vlprobust") - run() for _ in range(41))})
+    found = figures(lambda: {"later": median(run("-p", "vlprobust") - run() for _ in range(41)), "of": run()})
+    assert found["later"] <= 0.25 * found["of"]
 
 
 if __name__ == "__main__":

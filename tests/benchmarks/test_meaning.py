@@ -30,4 +30,4 @@ def test_a_hundred_swaps(figures, flickr, keep_meaning):
         ]
         return {"ASR": result.asr, "swaps": swaps}
 
-    figures(measure)
+    assert len(figures(measure)["swaps"]) == 100

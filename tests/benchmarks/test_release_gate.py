@@ -58,6 +58,7 @@ def test_the_main_job(figures, tmp_path):
     limit = 180 if choose_precision("auto", DEVICE) == "bf16" else 300
     found = figures(lambda: {"seconds": seconds(run), "peak kB": getrusage(RUSAGE_CHILDREN).ru_maxrss})
     assert found["seconds"] <= limit
+    assert found["peak kB"] <= 2.5e6
 
 
 def test_the_unchanged_model_under_other_seeds_and_precisions(figures, siglip):
@@ -66,7 +67,7 @@ def test_the_unchanged_model_under_other_seeds_and_precisions(figures, siglip):
         with nullcontext() if choose_precision("auto", DEVICE) == "bf16" else RoundedProducts():
             return found | {"bf16": verdict(siglip, precision="bf16")}
 
-    figures(measure)
+    assert {each["verdict"] for each in figures(measure).values()} == {"passed"}
 
 
 def test_a_second_run_from_the_cache(figures, tmp_path):
@@ -77,6 +78,8 @@ def test_a_second_run_from_the_cache(figures, tmp_path):
         forget_galleries()
         results.append(evaluate(model, load_data("sample"), attack="coattack", cache_dir=tmp_path))
 
-    figures(
+    found = figures(
         lambda: {"first": seconds(run), "second": seconds(run), "reused": results[1].provenance["cases_from_cache"]}
     )
+    assert found["reused"] == 64
+    assert found["second"] <= found["first"] / 4

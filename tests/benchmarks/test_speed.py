@@ -6,11 +6,15 @@ from dataclasses import replace
 import open_clip
 import pytest
 import torch
+import transformers
 from torch.nn.functional import normalize
 
-from pytest_vlprobust import evaluate, load_data
+from pytest_vlprobust import Dataset, Question, Sample, evaluate, load_data
+from pytest_vlprobust.data import Phrase
 from pytest_vlprobust.data.images import open_image
 from pytest_vlprobust.engine.prepared_model import PreparedModel, forget_galleries
+from pytest_vlprobust.models.hf_detector import TransformersDetector
+from pytest_vlprobust.models.hf_generative import TransformersGenerative
 from pytest_vlprobust.models.loaders.albef_specs import random_albef
 from pytest_vlprobust.perturbations.language_models import MASKED_LM, masked_language_model
 from pytest_vlprobust.runtime.devices import DTYPES
@@ -20,6 +24,11 @@ from tests.benchmarks import full_size, published
 from tests.benchmarks.conftest import FLICKR
 from tests.benchmarks.floors import matrix_rate
 from tests.benchmarks.full_size import DEVICE, ON_GPU, seconds
+from tests.models import generative_builders
+from tests.models.dual_builders import clip_tokenizer
+
+TWICE = 2
+CLEAN = {"attack": "margin", "task": "classification", "eps": 0}
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +90,8 @@ def test_coattack_on_siglip(figures, siglip, flickr, captions):
             "of_texts": lambda texts: normalize(model.encode_text(texts)),
         }
 
-    figures(lambda: side_by_side(siglip, flickr, captions, MASKED_LM, parts))
+    found = figures(lambda: side_by_side(siglip, flickr, captions, MASKED_LM, parts))
+    assert found["ratio"] >= ({1: 7, 5: 20}[captions] if found["precision"] == "bf16" else TWICE)
 
 
 @pytest.mark.parametrize("captions", [1, 5])
@@ -94,7 +104,7 @@ def test_coattack_on_clip(figures, clip, photos, random_bert, captions):
             "of_texts": lambda texts: model.model.encode_text(tokenize(texts).to(DEVICE), normalize=True),
         }
 
-    figures(lambda: side_by_side(clip, photos, captions, str(random_bert), parts))
+    assert figures(lambda: side_by_side(clip, photos, captions, str(random_bert), parts))["ratio"] >= TWICE
 
 
 @pytest.mark.parametrize("target", ["multi", "uni"], ids=["eq6", "eq7"])
@@ -113,7 +123,7 @@ def test_coattack_on_albef(figures, albef, photos, random_bert, target):
         }
 
     data = first(photos, 128 if ON_GPU else 4)
-    figures(lambda: side_by_side(albef, data, 1, str(random_bert), parts, target=target))
+    assert figures(lambda: side_by_side(albef, data, 1, str(random_bert), parts, target=target))["ratio"] >= TWICE
 
 
 def test_reranking(figures, albef, photos):
@@ -134,7 +144,7 @@ def test_reranking(figures, albef, photos):
         assert {f"{kind}@1": sum(found) / len(found) for kind, found in hits.items()} == theirs
         return {"published": slow, "ours": quick, "ratio": slow / quick, "recalls": theirs}
 
-    figures(measure)
+    assert figures(measure)["ratio"] >= (TWICE if ON_GPU else 1)
 
 
 @pytest.mark.gpu
@@ -148,7 +158,26 @@ def test_flickr30k_protocol(figures, request, photos, random_bert, name):
         whole = seconds(lambda: results.append(evaluate(model, photos, **arguments)))
         return {"seconds": whole, "of which crafting": results[0].seconds, "batch": results[0].provenance["batch_size"]}
 
-    figures(measure)
+    assert figures(measure)["seconds"] <= {"clip": 10, "albef": 100}[name]
+
+
+@pytest.mark.gpu
+def test_the_radius_of_a_thousand_images(figures, clip, photos):
+    # Random weights would get no caption right, so each image's class is the one that they choose for it.
+    named = replace(photos, class_names=load_data("sample").classes)
+    guesses = evaluate(clip, replace(named, samples=[replace(each, label=named.classes[0]) for each in named]), **CLEAN)
+    label_of = {query.sample: query.expected if query.right_clean else query.answer for query in guesses.queries}
+    data = replace(named, samples=[replace(each, label=label_of[each.id]) for each in named])
+
+    def measure():
+        results = []
+        whole = seconds(lambda: results.append(evaluate(clip, data, attack="radius", task="classification")))
+        found = results[0]
+        return {"seconds": whole, "right": found.metrics["accuracy"].right_clean, "median": 255 * found.radius}
+
+    found = figures(measure)
+    assert found["right"] >= 990
+    assert found["seconds"] <= 60
 
 
 def vit_step_operations(tokens, width=768, layers=12):
@@ -178,7 +207,7 @@ def test_gradient_steps_beside_the_matrix_rate(figures, request, monkeypatch, ph
             "warm-up": cold.seconds - short.seconds,
         }
 
-    figures(measure)
+    assert figures(measure)["share"] >= (0.45 if ON_GPU else 0.75)
 
 
 @pytest.mark.real_weights
@@ -201,4 +230,49 @@ def test_pgd_beside_foolbox(figures, siglip):
             "share of limit": rate / limit,
         }
 
-    figures(measure)
+    assert figures(measure)["ratio"] >= TWICE
+
+
+@pytest.mark.gpu
+def test_a_generative_model_of_seven_billion_weights(figures, photos):
+    """LLaVA-1.5's shape. With random weights nothing is said, so every image takes every step."""
+    _, processor = generative_builders.llava()
+    processor.image_processor = transformers.CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
+    processor.patch_size = 14
+    config = transformers.LlavaConfig(image_token_index=generative_builders.IMAGE)
+    with torch.device(DEVICE):
+        weights = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model, size, steps = TransformersGenerative(weights, processor), weights.get_memory_footprint(), 10
+    question = Question("What is this?", ("cat",))
+    data = [Sample(each.id, open_image(each.image).resize((500, 375)), questions=[question]) for each in photos[:8]]
+
+    def measure():
+        torch.cuda.reset_peak_memory_stats()
+        arguments = {"task": "vqa", "say": "The purple teapot", "attack": "pgd", "eps": "8/255"}
+        short, long = (evaluate(model, Dataset(data), steps=each, **arguments) for each in (1, 1 + steps))
+        each = (long.seconds - short.seconds) / len(data) / steps
+        operations = 2 * 2 * (6.5e9 * (576 + 40) + 0.3e9 * 577)
+        return {
+            "seconds a gradient": each,
+            "share": operations / each / matrix_rate(torch.bfloat16),
+            "batch": long.provenance["batch_size"],
+            "peak over the weights": torch.cuda.max_memory_allocated() / size,
+        }
+
+    assert figures(measure)["share"] >= 0.45
+
+
+@pytest.mark.gpu
+def test_a_detector_of_full_size(figures, photos):
+    torch.manual_seed(0)
+    weights = transformers.OwlViTForObjectDetection(transformers.OwlViTConfig())
+    model = TransformersDetector(weights, clip_tokenizer(), transformers.OwlViTImageProcessor())
+    data, steps = [replace(each, phrases=[Phrase("a dog", (0, 0, 99, 99))]) for each in photos[:128]], 20
+
+    def measure():
+        arguments = {"task": "grounding", "attack": "pgd"}
+        _, short, long = (evaluate(model, Dataset(data), steps=each, **arguments) for each in (1, 1, 1 + steps))
+        rate = len(data) * steps * vit_step_operations(577) / (long.seconds - short.seconds)
+        return {"share": rate / matrix_rate(torch.bfloat16), "precision": long.provenance["precision"]}
+
+    assert figures(measure)["share"] >= 0.45

@@ -28,7 +28,12 @@ def attack(model, data, **arguments):
 
 
 def counts(result):
-    return {name: f"{result.metrics[name].broken} of {result.metrics[name].right_clean}" for name in result.gated}
+    """Broken, and right when clean."""
+    return {name: (result.metrics[name].broken, result.metrics[name].right_clean) for name in result.gated}
+
+
+def broken(found):
+    return sum(count for count, _ in found.values())
 
 
 def standing(result, name):
@@ -47,7 +52,7 @@ def test_auto_at_one_level(figures, siglip, flickr):
             ]
         return found
 
-    figures(measure)
+    assert all(count >= 0.99 * right for count, right in figures(measure)["auto"].values())
 
 
 def test_time_of_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
@@ -55,13 +60,15 @@ def test_time_of_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
         common = {"eps": "2/255", "words": 0, "samples": 8}
         return {name: evaluate(siglip, flickr, **common | each).seconds for name, each in FEW_STEPS.items()}
 
-    figures(measure)
+    found = figures(measure)
+    assert found["auto, 2 steps"] <= found["coattack"] / 2
 
 
 def test_a_few_steps_of_auto_beside_coattack(figures, siglip, flickr):
-    figures(
+    found = figures(
         lambda: {name: counts(attack(siglip, flickr, eps="2/255", words=0, **each)) for name, each in FEW_STEPS.items()}
     )
+    assert found["auto, 2 steps"]["TR@1"][0] >= 0.95 * found["coattack"]["TR@1"][0]
 
 
 class Together:
@@ -84,7 +91,8 @@ def test_the_papers_order_of_attacks(figures, siglip, flickr_one_caption):
         results["vanilla"] = attack(siglip, flickr_one_caption, attack=both)
         return {name: counts(result) for name, result in results.items()}
 
-    figures(measure)
+    found = {name: broken(each) for name, each in figures(measure).items()}
+    assert found["coattack"] > found["vanilla"] > max(found["pgd"], found["bert-attack"])
 
 
 class RoundedProducts(TorchDispatchMode):
@@ -126,11 +134,14 @@ def test_lower_precision_is_no_weaker(figures, siglip, flickr, flickr_one_captio
         }
         return {"fp32": counts(full), precision: counts(lower), "emulated": emulated} | images | falls
 
-    figures(measure)
+    assert figures(measure)["sign test p, one-sided"] > 0.05
 
 
 @pytest.mark.parametrize("task", ["retrieval", "entailment", "grounding"])
 def test_the_papers_order_on_the_small_trained_model(figures, task):
     model, data = load_model(tiny.PLAIN), scenes.dataset(100, seed=21)
     names = ("bert-attack", "pgd", "vanilla", "coattack")
-    figures(lambda: {name: counts(evaluate(model, data, attack=name, task=task, samples=40)) for name in names})
+    found = figures(lambda: {name: counts(evaluate(model, data, attack=name, task=task, samples=40)) for name in names})
+    text, image, both, together = (broken(found[name]) for name in names)
+    assert min(both, together) > max(text, image)
+    assert together > both or task == "retrieval"

@@ -25,6 +25,7 @@ from tests.benchmarks.full_size import DEVICE, seconds
 
 pytestmark = pytest.mark.real_weights
 SAMPLE = load_data("sample")
+MOST_OVER_THE_FLOOR = 1.5
 
 
 def some(data, count):
@@ -69,6 +70,10 @@ def cold(model, data, **arguments):
     return beside_floor(lambda: evaluate(model, data, **arguments))
 
 
+def check(*rows):
+    assert max(row["ratio"] for row in rows) <= MOST_OVER_THE_FLOOR
+
+
 def named(cases):
     return pytest.mark.parametrize("arguments", cases, ids=lambda case: "-".join(map(str, case.values())))
 
@@ -86,19 +91,33 @@ def named(cases):
     ]
 )
 def test_small_runs_on_siglip(figures, siglip, arguments):
-    figures(lambda: cold(siglip, some(SAMPLE, 8), samples=2, **arguments))
+    check(figures(lambda: cold(siglip, some(SAMPLE, 8), samples=2, **arguments)))
 
 
 @pytest.mark.parametrize("model", ["clip-vit", "clip-cnn", "own", "albef", "blip"], indirect=True)
 @named([{"attack": "coattack", "steps": 3}, {"attack": "auto", "task": "classification", "max_steps": 3}])
 def test_each_family(figures, model, arguments):
-    figures(lambda: cold(model, some(SAMPLE, 3), **arguments))
+    check(figures(lambda: cold(model, some(SAMPLE, 3), **arguments)))
 
 
 @pytest.mark.parametrize("model", ["albef"], indirect=True)
 @named([{"task": task, "attack": "coattack", "steps": 3} for task in ("entailment", "grounding")])
 def test_fused_tasks(figures, model, arguments):
-    figures(lambda: cold(model, SAMPLE, samples=1, **arguments))
+    check(figures(lambda: cold(model, SAMPLE, samples=1, **arguments)))
+
+
+@named(
+    [
+        {"model": "smolvlm", "task": "vqa", "eps": "1/255", "words": 0},
+        {"model": "smolvlm", "task": "vqa", "attack": "jpeg"},
+        {"model": "owlvit", "task": "grounding", "words": 0},
+        {"model": "siglip", "attack": "margin", "norm": "l2", "eps": 1},
+        {"model": "siglip", "attack": "margin", "patch": 0.02},
+    ]
+)
+def test_other_models_and_threats(figures, arguments):
+    model = load_model((rest := dict(arguments)).pop("model"))
+    check(figures(lambda: cold(model, some(SAMPLE, 8), samples=3, **rest)))
 
 
 def test_large_runs_on_siglip(figures, siglip, flickr):
@@ -116,7 +135,7 @@ def test_large_runs_on_siglip(figures, siglip, flickr):
             for name, more in later.items()
         }
 
-    figures(measure)
+    check(*figures(measure).values())
 
 
 PERTURBATIONS = {
@@ -132,7 +151,7 @@ PERTURBATIONS = {
 def test_examples_of_a_property(figures, siglip, kind):
     data = some(SAMPLE, 16)
 
-    def check(perturbations):
+    def run(perturbations):
         for pick, perturb in enumerate(perturbations):
             with suppress(RobustnessError):
                 vlp.assert_stable(siglip, data, perturb, pick=pick)
@@ -146,13 +165,13 @@ def test_examples_of_a_property(figures, siglip, kind):
         def start_anew():
             for forget in (forget_scored_models, synonyms._proposals.cache_clear, synonyms._faithful.cache_clear):
                 forget()
-            check([first])
+            run([first])
 
         # An example makes so many small calls that counting them would add much to its time.
         start_anew()
-        taken = seconds(lambda: check(rest))
+        taken = seconds(lambda: run(rest))
         start_anew()
-        figures(lambda: beside_floor(lambda: check(rest), taken) | {"examples": len(rest)})
+        check(figures(lambda: beside_floor(lambda: run(rest), taken) | {"examples": len(rest)}))
 
     measure()
 
@@ -198,4 +217,6 @@ def test_whole_pytest_runs(figures, tmp_path, pytestconfig):
 
     reports = "--vlp-html=report.html", "--vlp-json=report.json", "--vlp-export=export"
     runs = {"collection": ["--collect-only"], "first": [], "from the cache": [], "with all reports": reports}
-    figures(lambda: {name: run(*options) for name, options in runs.items()})
+    check(
+        *(row for row in figures(lambda: {name: run(*each) for name, each in runs.items()}).values() if "ratio" in row)
+    )

@@ -10,7 +10,7 @@ from pytest_vlprobust.attacks import gradient_loop
 from pytest_vlprobust.engine.prepared_model import forget_galleries
 from pytest_vlprobust.models.albef.config import AlbefConfig
 from pytest_vlprobust.models.loaders.albef_specs import random_albef
-from tests import tiny, toys
+from tests import tiny, toy_speakers, toys
 from tests.tiny import TASKS, scenes
 
 pytestmark = pytest.mark.gpu
@@ -96,3 +96,43 @@ def test_a_users_model_is_searched_in_half_precision_and_reaches_the_optimum():
     assert {q.sample for q in result.queries if q.broken} == {
         f"toy{n}" for n, radius in enumerate(toys.exact_radii(toy, 12)) if 0 < radius < 3 / 255
     }
+
+
+def shrunk(image):
+    return image.resize((image.width * 3 // 4, image.height * 3 // 4))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"norm": "l2", "eps": 0.3},
+        {"patch": 0.02},
+        {"pipeline": shrunk, "eps": "4/255"},
+        {"source": tiny.ROBUST, "eps": "8/255"},
+        {"attack": "square", "queries": 100, "eps": "8/255"},
+        {"task": "image-search"},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_each_threat_and_path_breaks_as_much_as_on_a_cpu(model, arguments):
+    arguments = {"attack": "margin", "task": "classification", "samples": 24} | arguments
+    gpu, cpu = (evaluate(model, SCENES, device=each, **arguments) for each in ("cuda", "cpu"))
+    assert gpu.asr >= cpu.asr - 0.13
+    assert (gpu.asr > 0, gpu.doubts) == (True, ())
+
+
+@pytest.mark.parametrize("shipped", ["export", "half"])
+def test_a_model_with_no_exact_gradient_is_broken_as_its_original_is(shipped):
+    arguments = {"direction": "TR", "eps": "3/255", "words": 0, "device": "cuda"}
+    if shipped == "export":
+        result = evaluate(toys.Exported(toys.Linear()), toys.data(), surrogate=toys.Linear(), **arguments)
+    else:
+        result = evaluate(toys.Linear().half(), toys.data(), **arguments)
+    assert result.asr == evaluate(toys.Linear(), toys.data(), **arguments).asr > 0
+
+
+def test_answers_and_boxes_have_their_closed_form_radii():
+    answers = evaluate(toy_speakers.yes_man(), toy_speakers.questions(3), attack="radius", task="vqa", device="cuda")
+    detector, halves = toy_speakers.Detector(raises=1), toy_speakers.left_halves()
+    boxes = evaluate(detector, halves, attack="radius", task="grounding", device="cuda")
+    assert [255 * answers.radius, 255 * boxes.radius] == pytest.approx([1.75, 2.5], rel=0.04)

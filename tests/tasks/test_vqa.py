@@ -185,5 +185,5 @@ def test_the_gate_under_xdist_reports_both_answers_and_its_export_scores_again(p
     run.stdout.fnmatch_lines(["*Is the picture sunny by 1?*", "*said when clean:*'yes'", "*said under attack: 'no'"])
     assert "Is the picture sunny by 1?" in (pytester.path / "page.html").read_text()
     assert '"clean_answer": "yes"' in json.dumps(json.loads((pytester.path / "report.json").read_text()))
-    again = evaluate(yes_man(), load_data(f"{pytester.path / 'out'}:2/255", task="vqa"), attack="jpeg", **VQA)
+    again = evaluate(yes_man(), load_data(f"{pytester.path / 'out'}:2", task="vqa"), attack="jpeg", **VQA)
     assert sorted(query.clean_answer for query in again.queries) == ["no", "no", "yes"]
