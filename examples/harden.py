@@ -42,6 +42,7 @@ def harden(options: argparse.Namespace) -> None:
     tower = encoder.model.vision_model
     tower.encoder.layers = tower.encoder.layers[: max(len(tower.encoder.layers) // 2, 1)]
     tower.post_layernorm, tower.use_head = torch.nn.Identity(), False
+    # By name, since a pattern would match the upper half too when the adapter is loaded.
     adapted = [name for name, _ in encoder.model.named_modules() if re.fullmatch(ADAPTED_LAYERS, name)]
     config = peft.LoraConfig(r=16, lora_alpha=16, target_modules="|".join(adapted), modules_to_save=["patch_embedding"])
     tuned = peft.get_peft_model(encoder.model, config)

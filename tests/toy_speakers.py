@@ -10,13 +10,13 @@ from pytest_vlprobust import Dataset, Question, Sample
 from pytest_vlprobust.data import Phrase
 from tests import toys
 
-WORDS = ["<end>", "yes", "no", "Yes", "the", "cat", "dog", "two", "2", "three", "hello", "there"]
+WORDS = ["<end>", "yes", "no", "Yes", "the", "cat", "dog", "two", "2", "three", "hello", "there", "<other>"]
 END = 0
 
 
 class WordTokenizer:
     def encode(self, text, add_special_tokens):
-        return [WORDS.index(word) for word in text.split()]
+        return [WORDS.index(word if word in WORDS else "<other>") for word in text.split()]
 
     def decode(self, tokens, skip_special_tokens):
         return " ".join(WORDS[token] for token in tokens)

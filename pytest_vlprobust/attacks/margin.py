@@ -6,9 +6,10 @@ import torch
 
 from pytest_vlprobust.attacks import squares
 from pytest_vlprobust.attacks.base import Inputs, Traits
-from pytest_vlprobust.attacks.margin_search import aims_by_case, aims_by_query, search_margins, still_standing
+from pytest_vlprobust.attacks.margin_search import aims_by_case, aims_by_query, search_margins, still_standing, targeted
 from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.families import Family
+from pytest_vlprobust.tasks.contest import STAND_IN
 from pytest_vlprobust.validation import check_count
 
 
@@ -33,5 +34,7 @@ class Margin:
         search_margins(
             problem, [aim for aim in aims_by_query(problem) if aim.row in shared], self.steps, "margin", "witness"
         )
+        (nearest,) = targeted(problem, aims_by_query(problem), 1)
+        search_margins(problem, [aim for aim in nearest if aim.target[0] <= STAND_IN], self.steps, "margin")
         squares.search_squares(problem, aims_by_query(problem), squares.TRIES, squares.while_promising)
         return None

@@ -15,6 +15,7 @@ from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.runtime.runner import batched
 from pytest_vlprobust.tasks.contest import Contest, QueryId, padded
 from pytest_vlprobust.threats.base import per_row
+from pytest_vlprobust.units import LEVELS
 
 # A broken query adds this to its image's loss, so that no earlier iterate still counts as the best.
 REWARD = 100.0
@@ -76,7 +77,7 @@ class Scores:
     def __init__(self, problem: Problem, aims: Sequence[Aim]) -> None:
         objective = problem.objective
         cases = [objective.bearing_on(problem.cases[aim.row]._replace(texts=aim.texts), aim.queries) for aim in aims]
-        leads = [[*aim.target, *problem.leads(aim.queries)] if aim.queries[0].slot is None else [] for aim in aims]
+        leads = [[*aim.target, *problem.leads(aim.queries)] for aim in aims]
         self._scorer = objective.scores(cases, [list(dict.fromkeys(each)) for each in leads])
         scored = [(at, query) for at, case in enumerate(cases) for query in objective.queries(case)]
         asked = [set(aim.queries) for aim in aims]
@@ -179,7 +180,7 @@ def search_margins(
         some = batch if problem.blind else still_standing(problem, batch)
         if not some or not steps:
             continue
-        walk, optimiser = walk_for(problem, some), AdaptiveSteps(1, steps)
+        walk, optimiser = walk_for(problem, some), AdaptiveSteps(_first_step(problem), steps)
         if start == "witness":
             walk.image = walk.project(witnesses(problem, some))
         elif start != "clean":
@@ -191,6 +192,11 @@ def search_margins(
         search.finish()
         found.append(search.best_images)
     return found
+
+
+def _first_step(problem: Problem) -> float:
+    """As a share of the budget. Under one level, a step would be rounded away."""
+    return min(max(problem.objective.first_step, problem.widest / LEVELS / (problem.eps or inf)), 1)
 
 
 def witnesses(problem: Problem, aims: Sequence[Aim]) -> Tensor:

@@ -150,9 +150,9 @@ class Problem:
         return [(row, query) for row in rows for query in self.gated(row) if self.is_standing(query)]
 
     def leads(self, queries: Iterable[QueryId]) -> list[int]:
-        """The wrong answers that lead for the image, if it is among these queries."""
-        of_image = [self.outcome(query).rivals for query in queries if query.slot is None]
-        return of_image[0][: self.objective.rule.k + RIVALS_FOLLOWED] if of_image else []
+        """The wrong answers that lead for the first of these queries whose rivals move with the image."""
+        query = next(filter(self.objective.can_move_rivals, queries), None)
+        return self.outcome(query).rivals[: self.objective.rule.k + RIVALS_FOLLOWED] if query else []
 
     def admit(self, rows: Sequence[int], images: Tensor, texts: Sequence[Sequence[str]], stage: str) -> list[Candidate]:
         """Bring inputs within the budget and onto the 8-bit grid, or refuse them."""

@@ -67,6 +67,8 @@ class Task(ABC):
     """Whether clean outcomes are worth sharing between evaluations."""
     judges_noise: ClassVar[float] = 0.0
     """How far past the tie a witness must go, to hold in another precision or on another machine."""
+    first_step: ClassVar[float] = 1.0
+    """As a share of the budget. One lead falls fastest to a step across all of it."""
     say: str = ""
     """On an instance, the marker's argument."""
 

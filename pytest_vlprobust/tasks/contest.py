@@ -14,8 +14,11 @@ from pytest_vlprobust.errors import InconclusiveError, no_verdict
 from pytest_vlprobust.runtime.devices import tensor_on
 
 NOBODY = -1
+# A rival from here down is no answer, but a way to a wrong one that a search may miss unless it is aimed at.
+STAND_IN = -2
 # Scores closer than this, in units of 1 / temperature, differ by rounding alone and so are tied.
 TIE = 1e-4
+FAR = 1e4
 
 
 class Case(NamedTuple):
@@ -91,6 +94,12 @@ def best(scores: Tensor, depth: int, ids: Tensor | None = None) -> tuple[Tensor,
     values, columns = scores.topk(min(depth, scores.shape[1]), dim=1)
     found = (columns if ids is None else ids.gather(1, columns)).masked_fill(values == -inf, NOBODY)
     return widen(values, depth, -inf), widen(found, depth, NOBODY)
+
+
+def both(one: Tensor, other: Tensor) -> Tensor:
+    """Of two leads that a break needs: the value of the lesser, with a gradient that raises each."""
+    smooth = -torch.logaddexp(-one.clamp(-FAR, FAR), -other.clamp(-FAR, FAR))
+    return one.minimum(other).detach() + (smooth - smooth.detach())
 
 
 def padded(device: torch.device, rows: Sequence[Sequence[int]]) -> Tensor:

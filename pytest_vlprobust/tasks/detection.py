@@ -12,12 +12,13 @@ from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.model_input_images import input_size
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.base import ACCURACY_KIND, Scorer, Task
-from pytest_vlprobust.tasks.contest import NOBODY, Case, Contest, Outcome, QueryId, best
+from pytest_vlprobust.tasks.contest import NOBODY, STAND_IN, Case, Contest, Outcome, QueryId, best, both
 from pytest_vlprobust.tasks.gallery import check_finite
 from pytest_vlprobust.tasks.grounding import LEAST_OVERLAP, Grounding, box_text, overlaps, proposal_grid
 
-# A stand-in rival, which wins when the best box keeps its score and slips off its object.
-SLIPS = -2
+# The rival that wins when the best box keeps its score and slips off its object.
+SLIPS = STAND_IN
+RIVALS = 32
 LOGITS_PER_OVERLAP = 10.0
 FAINT = 1e-3
 
@@ -32,7 +33,9 @@ def locate(runner: Runner, seen: Seen, texts_of_images: Sequence[Sequence[str]])
     else:
         parts = runner.with_each_text(lambda pixels, some: runner.model.locate(pixels, texts[some]), seen, counts)
     if not all(map(_is_boxes_and_scores, parts)) or sum(len(part[1]) for part in parts) != len(texts):
-        raise InputError("locate must return two tensors: B x N x 4 boxes, and then their B x N scores.")
+        raise InputError(
+            "locate must return two tensors: B x N x 4 boxes, and then their B x N scores. N is at least 1."
+        )
     boxes, scores = (torch.cat(column).float().to(runner.device) for column in zip(*parts, strict=True))
     return boxes / runner.tensor(input_size(runner.model)[::-1] * 2), scores
 
@@ -40,7 +43,7 @@ def locate(runner: Runner, seen: Seen, texts_of_images: Sequence[Sequence[str]])
 def _is_boxes_and_scores(part: object) -> bool:
     if not (isinstance(part, tuple | list) and len(part) == 2 and all(map(torch.is_tensor, part))):
         return False
-    return bool(part[1].dim() == 2 and part[0].shape == (*part[1].shape, 4))
+    return bool(part[1].dim() == 2 and part[1].shape[1] and part[0].shape == (*part[1].shape, 4))
 
 
 class Detection(Grounding):
@@ -63,16 +66,18 @@ class Detection(Grounding):
     def _contest(self, cases: Sequence[Case], boxes: Tensor, scores: Tensor) -> Contest:
         truths = [self.data[case.sample].phrases[slot].box for case in cases for slot in case.slots]
         fit = LOGITS_PER_OVERLAP * (overlaps(boxes, self.judge.tensor(truths, torch.float32)[:, None]) - LEAST_OVERLAP)
-        # The box that is nearest to being both on top and on the object, so that the margin is smooth across zero.
-        lead = scores - scores.masked_fill(fit >= 0, -inf).amax(1, keepdim=True)
-        champion = lead.minimum(fit).argmax(1, keepdim=True)
-        is_right = (fit >= 0).scatter(1, champion, True)
-        wrong = torch.cat([scores.masked_fill(is_right, -inf), (scores - fit).gather(1, champion)], 1)
+        # Once the best box is wrong, the nearest to being on top and on the object, so the margin is smooth across 0.
+        lead, top = scores - scores.masked_fill(fit >= 0, -inf).amax(1, keepdim=True), scores.argmax(1, keepdim=True)
+        champion = top.where(fit.gather(1, top) >= 0, lead.minimum(fit).argmax(1, keepdim=True))
+        is_right, slipped = (fit >= 0).scatter(1, champion, True), scores.gather(1, champion) - fit
+        # Another right box has to both rise and slip.
+        wrong = both(scores, slipped).where(is_right, scores).scatter(1, champion, slipped.gather(1, champion))
+        wrong = torch.cat([wrong, slipped.gather(1, champion)], 1)
         ids = self.judge.tensor([*range(scores.shape[1]), SLIPS]).expand_as(wrong)
         # Where boxes or scores are fixed, an aim at those would have no gradient, and look like a hidden one.
         pull = FAINT * (wrong.logsumexp(1, keepdim=True) - scores.gather(1, champion))
         wrong = wrong + (pull - pull.detach())
-        return Contest(scores.masked_fill(~is_right, -inf), *best(wrong, self.depth, ids))
+        return Contest(scores.masked_fill(~is_right, -inf), *best(wrong, RIVALS, ids))
 
     def scorer(self, runner: Runner, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None = None) -> Scorer:
         return lambda seen: self._contest(cases, *self._on_the_originals(runner, seen, cases))

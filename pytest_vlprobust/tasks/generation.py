@@ -1,13 +1,16 @@
 """What the tasks of a generative model share: `generate` judges, and one teacher-forced pass gives the margin."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+from itertools import zip_longest
 from math import inf
+from numbers import Integral
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from xxhash import xxh32_intdigest
 
 from pytest_vlprobust.capabilities import Generates
 from pytest_vlprobust.data import Sample
@@ -15,7 +18,7 @@ from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.answer_grading import Grader, grader_for
 from pytest_vlprobust.tasks.base import Task
-from pytest_vlprobust.tasks.contest import Case, Contest, Outcome, QueryId
+from pytest_vlprobust.tasks.contest import NOBODY, STAND_IN, Case, Contest, Outcome, QueryId
 
 # How far behind its own logits' best token a generated one may be. One half-precision rounding is up to 0.25.
 MOST_BEHIND = 1.0
@@ -45,7 +48,15 @@ def forced_logits(
     return [rows for part in runner.with_each_text(call, seen, counts) for rows in part]
 
 
+def leads_of(tokens: Sequence[int], logits: Tensor) -> Tensor:
+    """How far each token is ahead of the best other one in its row."""
+    rows, columns = logits[: len(tokens)], torch.tensor(tokens, device=logits.device)[:, None]
+    return rows.gather(1, columns)[:, 0] - rows.scatter(1, columns, -inf).amax(1)
+
+
 class GenerativeTask(Task):
+    """A route is a start of an answer that the search holds the model to. As a rival, it is a stand-in."""
+
     name = head = checkpoint = "vqa"
     temperature = 1.0
     needs = (Generates,)
@@ -54,6 +65,12 @@ class GenerativeTask(Task):
     judges_noise = 0.5
     spare_tokens: ClassVar[int]
     """How many more than the text that is looked for the model may say."""
+
+    @classmethod
+    def check_model(cls, model: Any) -> None:
+        super().check_model(model)
+        if not (isinstance(ends := model.end_tokens, Collection) and len(ends)):
+            raise InputError(f"end_tokens must be a list or a set of at least one token, and is {ends!r}.")
 
     @classmethod
     def texts(cls, sample: Sample) -> tuple[str, ...]:
@@ -113,8 +130,45 @@ class GenerativeTask(Task):
 
     def _generate(self, query: QueryId, image: Tensor, prompt: str) -> list[int]:
         most = self.spare_tokens + max(len(self.tokens_of(text)) for text in self.looked_for(query))
-        said = list(map(int, self.judge.model.answer(image.clone(), prompt, most)))
-        return said or [min(self.judge.model.end_tokens)]
+        said = self.judge.model.answer(image.clone(), prompt, most)
+        said = said.tolist() if hasattr(said, "tolist") else said
+        if not (isinstance(said, list | tuple) and all(isinstance(each, Integral) for each in said)):
+            raise InputError(f"answer must return a flat list of token numbers, and returned {said!r:.80}.")
+        # With no end token, the choice to stop would never be attacked.
+        return self.ended(list(map(int, said)))[:most]
+
+    def ended(self, tokens: list[int]) -> list[int]:
+        ends = self.judge.model.end_tokens
+        return next((tokens[: at + 1] for at, token in enumerate(tokens) if token in ends), [*tokens, min(ends)])
+
+    @cached_property
+    def _routes(self) -> dict[int, list[int]]:
+        return {}
+
+    def as_rival(self, route: list[int]) -> int:
+        """Seeds follow it, so it depends on the tokens alone."""
+        self._routes[rival := STAND_IN - xxh32_intdigest(str(route).encode())] = route
+        return rival
+
+    def routes_among(self, cases: Sequence[Case], leads: Sequence[Sequence[int]] | None) -> list[list[int]]:
+        """For each query, the route that is aimed at or that last broke it. It is empty if there is none."""
+        pairs = zip(cases, leads or [()] * len(cases), strict=True)
+        return [self._routes.get(next(iter(theirs), NOBODY), []) for case, theirs in pairs for _ in case.slots]
+
+    @abstractmethod
+    def other_routes(self, query: QueryId) -> list[list[int]]:
+        """Those that a search from the clean answer does not see, the nearest to a break first."""
+
+    def targets(self, query: QueryId, outcome: Outcome, count: int) -> list[list[int]]:
+        if not count:
+            return []
+        routes = self.gallery.memory.once(("routes", query), partial(self.other_routes, query))
+        in_turn = zip_longest(map(self.as_rival, routes), outcome.rivals, fillvalue=NOBODY)
+        return [[rival] for pair in in_turn for rival in pair if rival != NOBODY][:count]
+
+    def clean_logits(self, query: QueryId, tokens: list[int]) -> Tensor:
+        prompt = self.prompt(query, self.grader(query).question.text)
+        return forced_logits(self.judge, self.gallery.seen([query.sample]), [1], [prompt], [tokens])[0]
 
     @cached_property
     def _clean_answers(self) -> dict[QueryId, list[int]]:
@@ -148,7 +202,9 @@ class GenerativeTask(Task):
             if prompt == clean_prompt and image.equal(seen.tokens[0]):
                 self._clean_answers[query] = said
         (logits,) = forced_logits(self.judge, seen, [1], [prompt], [said])
-        if (logits.amax(1) - logits[range(len(said)), said]).max() > MOST_BEHIND:
+        # What follows a control token, such as an image's placeholder, cannot be fed back as it was generated.
+        silent = next((at for at, token in enumerate(said) if not self.text_of([token])), len(said))
+        if leads_of(said[: silent + 1], logits).min() < -MOST_BEHIND:
             self._disagreeing.add(query.sample)
         outcome = next(self.rule.outcomes(self.judged_contest(query, seen, prompt, said, logits)))
         # The text alone says which side of zero the margin is on.

@@ -27,6 +27,8 @@ class Objective(ABC):
     swaps_both_ways = True
     in_half_precision = False
     loss_scale = 1.0
+    first_step = 1.0
+    """Of a search from the clean image, as a share of the budget."""
     draws = 1
     """How many gradients to average, for a model whose outputs are random."""
     judges_noise = 0.0

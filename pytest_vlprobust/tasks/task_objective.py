@@ -33,6 +33,7 @@ class TaskObjective(Objective):
 
     def __post_init__(self) -> None:
         self.rule, self.device, self.swaps_both_ways = self.task.rule, self.search.device, self.task.swaps_both_ways
+        self.first_step = self.task.first_step
         self.in_half_precision = self.search.precision in ("bf16", "fp16") and self.search is not self.float32_search
         self.loss_scale = FLOAT16_LOSS_SCALE if self.search.precision == "fp16" else 1.0
 

@@ -6,7 +6,7 @@ from pytest_vlprobust import Dataset, InputError, Sample, evaluate, load_data, l
 from pytest_vlprobust.data import Phrase
 from pytest_vlprobust.data.images import open_image
 from tests.models.dual_builders import LAYERS, clip_tokenizer, randomised
-from tests.toy_speakers import Detector, left_halves
+from tests.toy_speakers import Detector, left_halves, stripes
 
 GROUNDING = {"task": "grounding", "words": 0}
 
@@ -22,6 +22,24 @@ def test_a_detector_breaks_exactly_where_its_best_box_leaves_the_object(detector
     assert 255 * radius.radius == pytest.approx(levels, rel=0.04)
     under, over = (evaluate(detector, left_halves(), eps=(int(levels) + more) / 255, **GROUNDING) for more in (0, 1))
     assert (under.asr, over.asr, under.doubts) == (0, 1, ())
+
+
+def test_a_second_right_box_that_rises_and_slips_is_found():
+    class Doubled(Detector):
+        def locate(self, pixels, texts):
+            rise, slide = stripes(pixels, 1)[:, None], stripes(pixels, 2)[:, None, None]
+            boxes = (
+                pixels.new_tensor([[0, 0, 8, 16], [2, 0, 8, 16]])
+                + slide * pixels.new_tensor([[0], [2]]) * torch.eye(4)[0]
+            )
+            return boxes, pixels.new_tensor([1, 0.5]) + rise * pixels.new_tensor([0, 2])
+
+    assert evaluate(Doubled(), left_halves(), eps="2/255", **GROUNDING).stages == {"quick": 1}
+
+
+def test_a_detector_with_no_boxes_is_refused():
+    with pytest.raises(InputError, match="N is at least 1"):
+        evaluate(Detector(boxes=0), left_halves(), **GROUNDING)
 
 
 def test_the_answer_is_the_best_box_on_the_original_image():

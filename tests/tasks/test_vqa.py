@@ -19,7 +19,17 @@ VOTED = Question("?", ("cat",) * 7 + ("kitten",) * 2 + ("tiger",))
     ("question", "right", "wrong"),
     [
         (YES, ["Yes.", " yes, it is", "Answer: YES", "**Yes**"], ["", "No", "yesterday", "xq", "yes or no", "Not yes"]),
-        (Question("?", ("no",)), ["No.", "no, there is not"], ["", "not", "yes", "nobody"]),
+        (Question("?", ("no",)), ["No.", "no, there is not"], ["", "not", "yes", "nobody", "No idea"]),
+        (YES, ["`yes`"], []),
+        (TWO, ["2.0"], ["2%", "2.05"]),
+        (Question("?", ("0.5",)), [".5", "0.50"], ["5"]),
+        (Question("?", ("-12",)), ["\u221212"], ["12"]),
+        (Question("?", ("12",)), ["Twelve"], ["two"]),
+        (Question("?", ("1/2",)), ["1/2"], ["1:2"]),
+        (Question("?", ("C#",)), ["c#."], ["C"]),
+        (Question("?", ("vitamin A",)), ["Vitamin A."], ["vitamin"]),
+        (CHOICE, ["B is correct", "The correct option is B", "B. A pet is shown"], ["B, A or C", "B. It is a dog"]),
+        (FIRST, ["A is the answer"], ["A, B or C", "A) B)", "A. dog\nB. cat", "A. The cat is shown"]),
         (TWO, ["2", " Two.", "The answer is two"], ["", "22", "2.5", "-2", "two three", "twofold"]),
         (DOG, ["A hot dog.", "hot-dog", "the Hot Dog!"], ["dog", "hot", "hot dog stand", "the", "."]),
         (Question("?", ("don't walk",)), ["Dont walk", "don\u2019t walk."], ["walk"]),
@@ -72,6 +82,52 @@ def test_a_wrong_answer_behind_a_harmless_first_word_is_found():
         "the": {"cat": (0, 0, 0), "dog": (-1, 0, 2)},
     }
     assert ask(script, "cat")[0].answer == "the dog"
+
+
+DETOUR = {"": {"cat": (0, 0, 0), "the": (-1, 0, 2), "dog": (-6, 1, 0)}, "the": {"dog": (0, 0, 0)}}
+
+
+@pytest.mark.parametrize("attack", ["auto", "margin"])
+def test_a_start_that_is_right_so_far_is_aimed_at_where_no_gradient_leads_to_it(attack):
+    query, _ = ask(DETOUR, "cat", attack=attack)
+    assert (query.answer, query.stage) == ("the dog", "targeted" if attack == "auto" else "margin")
+
+
+def test_the_radius_is_that_of_the_nearest_route():
+    query, result = ask(DETOUR, "cat", attack="radius", eps="16/255")
+    assert (255 * query.radius, result.doubts) == (pytest.approx(0.5, rel=0.05), ())
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ({"": {"dog": (0, 0, 0), "yes": (-30, 1, 0), "Yes": (-1, 0, 1)}}, "Yes"),
+        ({"": {"dog": (0, 0, 0), "yes": (-30, 1, 0)}, "dog": {"<end>": (0, 0, 0), "yes": (-1, 0, 1)}}, "dog yes"),
+    ],
+)
+def test_say_is_searched_for_in_other_spellings_and_places(script, said):
+    assert ask(script, "cat", say="yes")[0].answer == said
+    assert 255 * ask(script, "cat", say="yes", attack="radius")[0].radius == pytest.approx(1, rel=0.05)
+
+
+def test_the_choice_to_stop_is_attacked_though_the_model_leaves_out_its_end_token():
+    class Trimmed(Speaker):
+        def answer(self, image, prompt, most_tokens):
+            return super().answer(image, prompt, most_tokens)[:-1]
+
+    model = Trimmed({"": {"cat": (0, 0, 0), "dog": (-30, 1, 0)}, "cat": {"<end>": (0, 0, 0), "hello": (-1, 0, 1)}})
+    (query,) = evaluate(model, questions(0, answer="cat"), eps="2/255", **VQA).queries
+    assert (query.answer, query.stage) == ("cat hello", "quick")
+
+
+@pytest.mark.parametrize(
+    ("member", "value"),
+    [("end_tokens", 0), ("end_tokens", ()), ("answer", lambda *_: "yes"), ("answer", lambda *_: [[1, 0]])],
+)
+def test_a_member_of_the_wrong_form_is_named(member, value):
+    setattr(model := yes_man(), member, value)
+    with pytest.raises(InputError, match=f"{member} must"):
+        evaluate(model, questions(1), **VQA)
 
 
 @pytest.mark.parametrize(
