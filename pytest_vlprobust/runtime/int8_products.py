@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# Below these sizes, rounding the operands takes longer than the product saves.
-LEAST_WIDTH = 384
+from pytest_vlprobust.runtime.cpu_products import LEAST_WIDTH
+
+# With fewer rows, rounding the operands takes longer than the product saves.
 LEAST_ROWS = 32
 # AVX2 adds each two products in 16 bits, which 2 x 255 x 64 just fits.
 WEIGHT_LEVELS = 64

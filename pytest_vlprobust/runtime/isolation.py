@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_vlprobust.capabilities import Generates, can
+from pytest_vlprobust.runtime.cpu_products import has_wide_layers, quickest_products
 from pytest_vlprobust.runtime.fingerprints import digest, is_users_own, plain_tensors
 from pytest_vlprobust.runtime.torch_settings import set_within, use_plain_arithmetic
 
@@ -68,6 +69,8 @@ class Isolation:
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             use_plain_arithmetic(stack, self.device)
+            if self.device.type == "cpu" and has_wide_layers(self.model):
+                stack.enter_context(quickest_products())
             owners = {module: dict(vars(module)) for module in self._attributes}
             stack.callback(self._hand_back, owners)
             for module, attributes in self._attributes.items():
