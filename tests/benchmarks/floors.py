@@ -1,6 +1,7 @@
 """The least time that a run's arithmetic could take: its operations over the measured matrix rates."""
 
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from math import prod
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
+from pytest_vlprobust.runtime.cpu_products import quickest_products
 from pytest_vlprobust.runtime.int8_products import RoundedMatrix
 from tests.benchmarks.full_size import DEVICE, ON_GPU, seconds
 
@@ -33,7 +35,11 @@ def matrix_rate(dtype):
     else:
         one, other = one.to(dtype), other.to(dtype)
         multiply = lambda: one @ other  # noqa: E731
-    return repeats * 2 * size**3 / min(seconds(lambda: [multiply() for _ in range(repeats)]) for _ in range(6))
+    rates = []
+    for kernels in (nullcontext(), quickest_products()):
+        with kernels:
+            rates += [repeats * 2 * size**3 / seconds(lambda: [multiply() for _ in range(repeats)]) for _ in range(6)]
+    return max(rates)
 
 
 class Operations(TorchDispatchMode):

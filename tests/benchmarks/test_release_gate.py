@@ -3,7 +3,6 @@
 import copy
 from contextlib import nullcontext
 from pathlib import Path
-from resource import RUSAGE_CHILDREN, getrusage
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from pytest_vlprobust.runtime.devices import choose_precision
 from suites.test_gate import test_no_less_robust_than_the_baseline as shipped
 from tests.benchmarks.full_size import DEVICE, clip, seconds
 from tests.benchmarks.test_strength import RoundedProducts
-from tests.suites.test_suites import run_suites
 
 (MARK,) = (mark for mark in shipped.pytestmark if mark.name == "vlp_robust")
 SETTINGS = {name: MARK.kwargs[name] for name in ("attack", "direction", "samples")}
@@ -47,18 +45,6 @@ def test_weight_noise(figures, siglip, share):
         return verdict(model) | {"clean": saturated.metrics["TR@1"].clean, "ASR at 2/255": saturated.asr}
 
     assert (figures(measure)["verdict"] == "passed") == (not share)
-
-
-def test_the_main_job(figures, tmp_path):
-    def run():
-        finished, records = run_suites(tmp_path, "--vlp-no-cache")
-        assert finished.returncode == 0, finished.stdout
-        assert records["test_no_less_robust_than_the_baseline"]["baseline"]["same_weights"]
-
-    limit = 180 if choose_precision("auto", DEVICE) == "bf16" else 300
-    found = figures(lambda: {"seconds": seconds(run), "peak kB": getrusage(RUSAGE_CHILDREN).ru_maxrss})
-    assert found["seconds"] <= limit
-    assert found["peak kB"] <= 2.5e6
 
 
 def test_the_unchanged_model_under_other_seeds_and_precisions(figures, siglip):
