@@ -58,6 +58,11 @@ def _addmm(usual: Callable[..., Tensor], bias: Tensor, rows: Tensor, matrix: Ten
     return usual(bias, rows, matrix, **factors)
 
 
+def _gelu_backward(usual: Callable[..., Tensor], gradient: Tensor, inputs: Tensor, approximate: str = "none") -> Tensor:
+    """The tanh form's kernel takes three times as long, and the slopes differ by less than bfloat16's rounding."""
+    return usual(gradient, inputs, approximate="none" if inputs.dtype == torch.bfloat16 else approximate)
+
+
 def _as_usual(usual: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     return usual(*arguments, **options)
 
@@ -75,10 +80,10 @@ def _kernel(choose: Callable[..., Any], torchs_own: Any, keys: Any, *arguments: 
 
 def _is_one_row(choose: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
     """As in decoding. Widening the weights would take longer than that product."""
-    return choose is not _as_usual and len(arguments[-2]) == 1
+    return choose in (_mm, _addmm) and len(arguments[-2]) == 1
 
 
-_KERNELS: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm} | dict.fromkeys(
+_KERNELS: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm, "gelu_backward": _gelu_backward} | dict.fromkeys(
     ("bmm", "convolution", "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"), _as_usual
 )
 

@@ -1,7 +1,6 @@
 """The shipped release gate, on real SigLIP, and the cache."""
 
 import copy
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,10 +8,8 @@ import torch
 
 from pytest_vlprobust import RobustnessError, evaluate, load_data
 from pytest_vlprobust.engine.prepared_model import forget_galleries
-from pytest_vlprobust.runtime.devices import choose_precision
 from suites.test_gate import test_no_less_robust_than_the_baseline as shipped
-from tests.benchmarks.full_size import DEVICE, clip, seconds
-from tests.benchmarks.test_strength import RoundedProducts
+from tests.benchmarks.full_size import clip, seconds
 
 (MARK,) = (mark for mark in shipped.pytestmark if mark.name == "vlp_robust")
 SETTINGS = {name: MARK.kwargs[name] for name in ("attack", "direction", "samples")}
@@ -50,8 +47,7 @@ def test_weight_noise(figures, siglip, share):
 def test_the_unchanged_model_under_other_seeds_and_precisions(figures, siglip):
     def measure():
         found = {f"seed {seed}": verdict(siglip, seed=seed) for seed in range(1, 6)}
-        with nullcontext() if choose_precision("auto", DEVICE) == "bf16" else RoundedProducts():
-            return found | {"bf16": verdict(siglip, precision="bf16")}
+        return found | {"bf16": verdict(siglip, precision="bf16")}
 
     assert {each["verdict"] for each in figures(measure).values()} == {"passed"}
 

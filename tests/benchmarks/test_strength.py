@@ -1,18 +1,13 @@
 """How much each attack breaks on real SigLIP. These take hours on a CPU: set BENCHMARK_CACHE to a folder to resume."""
 
 import os
-from contextlib import nullcontext
 from math import comb
 from statistics import fmean
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from pytest_vlprobust import evaluate, load_model
 from pytest_vlprobust.attacks import Inputs
-from pytest_vlprobust.runtime.devices import choose_device, choose_precision
 from pytest_vlprobust.runtime.model_input_images import as_pixels
 from tests import tiny
 from tests.tiny import scenes
@@ -95,19 +90,6 @@ def test_the_papers_order_of_attacks(figures, siglip, flickr_one_caption):
     assert found["coattack"] > found["vanilla"] > max(found["pgd"], found["bert-attack"])
 
 
-class RoundedProducts(TorchDispatchMode):
-    """bfloat16 products as hardware does them (float32 sums, rounded once), for a CPU that has no such unit."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_product = func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "linear") or "attention" in func.__name__
-        if not is_product or args[0].dtype != torch.bfloat16:
-            return func(*args, **kwargs or {})
-        result = func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {})
-        if func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
-            return result[0].bfloat16(), *result[1:]
-        return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, result)
-
-
 @pytest.mark.parametrize(
     ("precision", "changed"), [("bf16", "image"), ("int8", "image"), ("int8", "text")], ids=lambda value: value
 )
@@ -116,9 +98,7 @@ def test_lower_precision_is_no_weaker(figures, siglip, flickr, flickr_one_captio
         data, settings = flickr, {"attack": "coattack", "eps": "2/255", "words": 0}
         if changed == "text":
             data, settings = flickr_one_caption, {"attack": "bert-attack"}
-        emulated = precision == "bf16" and choose_precision("auto", choose_device("auto")) != "bf16"
-        with RoundedProducts() if emulated else nullcontext():
-            lower = attack(siglip, data, precision=precision, **settings)
+        lower = attack(siglip, data, precision=precision, **settings)
         full = attack(siglip, data, precision="fp32", **settings)
         assert lower.provenance["precision"] == precision
         lead = dict.fromkeys((query.sample for query in full.queries), 0)
@@ -132,7 +112,7 @@ def test_lower_precision_is_no_weaker(figures, siglip, flickr, flickr_one_captio
             f"mean fall of the margin, {name}": fmean(query.clean_margin - query.margin for query in result.queries)
             for name, result in (("fp32", full), (precision, lower))
         }
-        return {"fp32": counts(full), precision: counts(lower), "emulated": emulated} | images | falls
+        return {"fp32": counts(full), precision: counts(lower)} | images | falls
 
     assert figures(measure)["sign test p, one-sided"] > 0.05
 

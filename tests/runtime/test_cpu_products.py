@@ -8,7 +8,10 @@ from pytest_vlprobust.runtime.cpu_products import quickest_products
 
 def outputs_and_gradients(dtype):
     torch.manual_seed(0)
-    patches, block = nn.Conv2d(3, 384, 4, 4), nn.TransformerEncoderLayer(384, 6, 512, 0, batch_first=True)
+    patches, block = (
+        nn.Conv2d(3, 384, 4, 4),
+        nn.TransformerEncoderLayer(384, 6, 512, 0, nn.GELU("tanh"), batch_first=True),
+    )
     pixels = torch.rand(2, 3, 16, 16, dtype=dtype, requires_grad=True)
     tokens = block.to(dtype)(patches.to(dtype)(pixels).flatten(2).mT)
     (tokens @ tokens.mT.detach().flip(0)).square().mean().backward()
