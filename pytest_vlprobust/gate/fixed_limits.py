@@ -20,6 +20,12 @@ def least_clean(commonest_answer: float, k: int) -> float:
 
 def check_judgeable(result: Measurement, min_clean: float | None) -> None:
     __tracebackhide__ = True
+    said = sum(not query.right_clean for query in result.queries) if result.settings.get("say") else 0
+    if said and min_clean is None:
+        raise InconclusiveError(
+            f"the model says {quoted(result.settings['say'])} with no attack, to {said} of {len(result.queries)} "
+            "questions. Choose a text that it has no reason to say, or set min_clean to leave those questions out."
+        )
     for name, kind in result.gated.items():
         metric = result.metrics[name]
         floor = least_clean(result.commonest_answer[kind], result.spec.k) if min_clean is None else min_clean

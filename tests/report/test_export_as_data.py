@@ -114,6 +114,14 @@ def test_scoring_it_again_gives_the_reported_outcomes(export, settings):
     assert scored(load_data("out"), **settings) == reported(result)
 
 
+def test_an_export_that_is_the_data_is_not_replaced(export, pytester):
+    export(f"{MARGIN}, samples=2")
+    manifest = Path("out/manifest.json").read_bytes()
+    run = pytester.runpytest("--vlp-data=out", "--vlp-export=out")
+    run.stderr.fnmatch_lines(["*would replace the export that is the data*"])
+    assert Path("out/manifest.json").read_bytes() == manifest
+
+
 def test_classes_and_prompts_are_kept(export):
     export(f'{MARGIN}, task="classification", samples=2')
     data = load_data("out")

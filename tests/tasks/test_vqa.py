@@ -151,6 +151,13 @@ def test_say_needs_every_word_whatever_the_right_answer_is(levels, is_broken):
     assert result.settings["say"] == "hello there"
 
 
+def test_a_text_that_is_said_with_no_attack_gives_no_pass():
+    result = evaluate(yes_man(), questions(9, 9, -9), say="no", attack="margin", **VQA)
+    with pytest.raises(AssertionError, match="says 'no' with no attack, to 1 of 3"):
+        result.check()
+    result.check(min_clean=0.5)
+
+
 def test_logits_from_another_path_than_the_answers_give_no_pass():
     class Cleaned(Speaker):
         def answer(self, image, prompt, most_tokens):
