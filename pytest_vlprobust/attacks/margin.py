@@ -25,6 +25,8 @@ class Margin:
         return Traits(family=Family.ADAPTIVE, changes_text=False, revision=1)
 
     def run(self, problem: Problem) -> Inputs | None:
+        if not problem.eps:
+            return Inputs()
         aims = aims_by_case(problem)
         found = search_margins(problem, aims, self.steps, "margin")
         if problem.blind:
