@@ -14,9 +14,9 @@ from tests.benchmarks.test_speed import pixels_of
 from tests.tiny import scenes
 
 
-def compare(model, data, eps, targets=9):
+def compare(model, data, eps, targets=9, **arguments):
     pyautoattack = pytest.importorskip("pyautoattack")
-    ours = evaluate(model, data, task="classification", eps=eps, targets=targets)
+    ours = evaluate(model, data, task="classification", eps=eps, targets=targets, **arguments)
     classifier, images = ZeroShot(model.to(DEVICE).requires_grad_(False), data), pixels_of(model, data)
     peer = pyautoattack.AutoAttack(
         classifier, attacks=["apgd-ce", "apgd-t"], eps=eps, seed=0, version="custom", device=DEVICE

@@ -70,8 +70,9 @@ def test_the_radius_beside_a_long_run(figures, hardened, unseen):
 def test_beside_autoattack(figures, hardened):
     data = load_data("sample")
     chosen = [data[position] for position in task_named("classification").choose(data)[:12]]
-    twelve, eps = replace(data, samples=chosen, class_names=data.classes), int(os.environ.get("LEVELS", 1)) / 255
-    found = figures(lambda: compare(hardened, twelve, eps, targets=3))
+    twelve = replace(data, samples=chosen, class_names=data.classes)
+    # At one level three quarters survive and at two few do, so both attacks go off the 8-bit grid.
+    found = figures(lambda: compare(hardened, twelve, 1.75 / 255, targets=3, quantize=False))
     assert 1 / 3 <= found["robust accuracy"]["AutoAttack"] <= 2 / 3
     assert found["robust accuracy"]["auto"] <= found["robust accuracy"]["AutoAttack"]
     assert found["seconds"]["auto"] < found["seconds"]["AutoAttack"]
