@@ -173,7 +173,7 @@ def test_smolvlm_is_turned_on_each_kind_of_question_as_plain_transformers_code_c
         Question("What animal is this?", ("cat",), ("dog", "horse", "cat", "fish")),
     ]
     (photo,) = (sample.image for sample in load_data("sample") if sample.id.split("/")[-1].startswith("cat"))
-    model = load_model("smolvlm").float()  # Few CPUs are quick in the bfloat16 that it is released in.
+    model = load_model("smolvlm").float()  # So that it rounds alike on every CPU.
     result = evaluate(model, Dataset([Sample("cat", photo, questions=questions)]), task="vqa", eps="1/255", words=0)
     assert [query.broken for query in result.queries] == [True] * 3
     one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
