@@ -1,12 +1,15 @@
 """Crafting on a Ray cluster. Ray places the actors, hands out the chunks and retries those of an actor that dies."""
 
+import copyreg
 import logging
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from io import BytesIO
 from typing import Any, Self, TypeVar
 
@@ -25,6 +28,7 @@ from pytest_vlprobust.tasks.contest import Case, Outcome, QueryId
 T = TypeVar("T")
 
 RETRIES = 3
+CAPTURING = "transformers.utils.output_capturing"
 SECONDS_TO_WAIT_FOR_ROOM = 120.0
 SECONDS_TO_RELEASE = 5.0
 
@@ -113,6 +117,7 @@ def crafting_on_ray(
     with ExitStack() as stack:
         ray = _connect(str(prepared.run.ray), stack)
         packed = BytesIO()
+        _send_transformers_globals_too()
         torch.save(_job(crafter, data), packed, pickle_module=ray.cloudpickle)
         job = ray.put(packed.getvalue())  # Held to the end, since an actor that restarts reads it again.
         actors = _start_actors(ray, job, prepared.run.device, len(chunks), stack)
@@ -202,3 +207,19 @@ def _wait_for(find: Callable[[], T], seconds: float) -> T:
     while not (found := find()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return found
+
+
+def _send_transformers_globals_too() -> None:
+    """A model that has given its hidden states has hooks on a global that cannot be pickled.
+
+    They also need a table that is filled as a model is built, and so is empty in an actor.
+    """
+    if module := sys.modules.get(CAPTURING):
+        table = dict(module._CAN_RECORD_REGISTRY)
+        copyreg.pickle(type(module._active_collector), lambda _: (_actors_collector, (table,)))
+
+
+def _actors_collector(table: Mapping[str, object]) -> object:
+    module = import_module(CAPTURING)
+    module._CAN_RECORD_REGISTRY.update(table)
+    return module._active_collector

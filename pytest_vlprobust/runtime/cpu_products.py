@@ -83,9 +83,9 @@ def _is_one_row(choose: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
     return choose in (_mm, _addmm) and len(arguments[-2]) == 1
 
 
-_KERNELS: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm, "gelu_backward": _gelu_backward} | dict.fromkeys(
-    ("bmm", "convolution", "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"), _as_usual
-)
+_ONLY_WIDENED = ("bmm", "convolution", "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward")
+_KERNELS: dict[str, Callable[..., Any]] = {"mm": _mm, "addmm": _addmm, "gelu_backward": _gelu_backward}
+_KERNELS |= dict.fromkeys(_ONLY_WIDENED, _as_usual)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from math import inf, sqrt
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -68,12 +68,15 @@ def box_weights(boxes: NDArray[np.float64], window: Sequence[int], grid: Sequenc
     return weights[0], weights[1]
 
 
-def overlaps(some: Tensor, others: Tensor) -> Tensor:
-    """The intersection over the union of boxes, which are along the last axis."""
-    (start, size), (their_start, their_size) = some.split(2, -1), others.split(2, -1)
-    shared = ((start + size).minimum(their_start + their_size) - start.maximum(their_start)).clamp(min=0)
-    shared, area, their_area = (sides[..., 0] * sides[..., 1] for sides in (shared, size.clamp(min=0), their_size))
-    return shared / (area + their_area - shared)  # type: ignore[no-any-return]
+Boxes = TypeVar("Boxes", Tensor, NDArray[np.float64])
+
+
+def overlaps(some: Boxes, others: Boxes) -> Boxes:
+    """The intersection over the union of boxes, which are along the last axis. Not every device has float64."""
+    start, size, their_start, their_size = some[..., :2], some[..., 2:], others[..., :2], others[..., 2:]
+    shared = ((start + size).clip(max=their_start + their_size) - start.clip(min=their_start)).clip(min=0)
+    shared, area, their_area = (sides[..., 0] * sides[..., 1] for sides in (shared, size.clip(min=0), their_size))
+    return shared / (area + their_area - shared)  # type: ignore[no-any-return, unused-ignore]
 
 
 class _Layout(NamedTuple):
@@ -117,8 +120,8 @@ class Grounding(Task):
             sample = self.data[position]
             size = image_size(sample.image)
             boxes = np.array([(0, 0, 0, 0), *(sample.proposals or proposal_grid(*size))], np.float64)
-            truths = torch.tensor([phrase.box for phrase in sample.phrases], dtype=torch.float64)
-            hits = overlaps(truths[:, None], torch.from_numpy(boxes)) >= LEAST_OVERLAP
+            truths = np.array([phrase.box for phrase in sample.phrases], np.float64)
+            hits = torch.from_numpy(overlaps(truths[:, None], boxes) >= LEAST_OVERLAP)
             self._layouts[position] = _Layout(self.gallery.pixels.window(position), boxes, hits)
         return self._layouts[position]
 

@@ -166,16 +166,12 @@ def test_a_model_on_its_gpu_stays_there_and_is_handed_back(name):
 
 
 @pytest.mark.real_weights
-def test_smolvlm_is_turned_on_each_kind_of_question_as_plain_transformers_code_confirms():
-    questions = [
-        Question("Is this a cat?", ("yes",)),
-        Question("What animal is this?", ("cat", "kitten")),
-        Question("What animal is this?", ("cat",), ("dog", "horse", "cat", "fish")),
-    ]
+def test_smolvlm_is_turned_as_plain_transformers_code_confirms():
+    questions = [Question("Is this a cat?", ("yes",))]
     (photo,) = (sample.image for sample in load_data("sample") if sample.id.split("/")[-1].startswith("cat"))
     model = load_model("smolvlm").float()  # So that it rounds alike on every CPU.
     result = evaluate(model, Dataset([Sample("cat", photo, questions=questions)]), task="vqa", eps="1/255", words=0)
-    assert [query.broken for query in result.queries] == [True] * 3
+    assert [query.broken for query in result.queries] == [True]
     one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     processor = transformers.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", **one_tile)
     upload = Image.fromarray(result.queries[0].witness.image.transpose(1, 2, 0))

@@ -62,7 +62,9 @@ def picked_by_transformers(model, processor, sample):
     image, picks = open_image(sample.image), []
     for phrase in sample.phrases:
         with torch.no_grad():
-            outputs = model(**processor(text=[[phrase.text]], images=image, truncation=True, return_tensors="pt"))
+            outputs = model(
+                **processor(text=[[phrase.text]], images=image, truncation=True, max_length=16, return_tensors="pt")
+            )
         (found,) = processor.post_process_grounded_object_detection(outputs, 0, [image.size[::-1]])
         left, top, right, bottom = found["boxes"][found["scores"].argmax()].tolist()
         picks.append([left, top, right - left, bottom - top])
