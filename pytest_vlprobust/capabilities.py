@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Classifies(Protocol):
 
 
 class Fuses(Protocol):
-    """read an image and a text together"""
+    """fuse an image and a text into one embedding, as ALBEF and BLIP do"""
 
     def image_tokens(self, pixels: Tensor) -> Tensor:
         """B x 3 x H x W to B x N x W."""
@@ -114,6 +114,11 @@ class Generates(Protocol):
 
 
 # No task needs those below. Each is used where a model has it.
+
+
+class NamesImageTower(Protocol):
+    def tower_to_run_once(self) -> nn.Module | None:
+        """The part of a generative model that the question does not reach, so the judge runs it once for an image."""
 
 
 class Preprocesses(Protocol):

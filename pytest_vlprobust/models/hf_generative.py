@@ -47,6 +47,11 @@ class TransformersGenerative(nn.Module):
             if isinstance(value, Tensor)
         }
 
+    def tower_to_run_once(self) -> nn.Module | None:
+        # For a model that names none, transformers gives the whole model.
+        tower: nn.Module = self.model.get_encoder(modality="image")
+        return None if self.model.get_input_embeddings() in tower.modules() else tower
+
     def answer(self, image: Tensor, prompt: str, most_tokens: int) -> list[int]:
         inputs = self._on_device(self._prompting(image[None], [prompt]), most_tokens)
         with quiet():

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import zip_longest
 from math import inf
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 from xxhash import xxh32_intdigest
 
-from pytest_vlprobust.capabilities import Generates
+from pytest_vlprobust.capabilities import Generates, NamesImageTower, can
 from pytest_vlprobust.data import Sample
 from pytest_vlprobust.errors import InputError
+from pytest_vlprobust.runtime.recomputing import remembering_last_call
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.answer_grading import Grader, grader_for
 from pytest_vlprobust.tasks.base import Task
@@ -187,13 +189,15 @@ class GenerativeTask(Task):
         return self.gallery.memory.tables.setdefault("disagreeing", set())  # type: ignore[no-any-return]
 
     def outcomes(self, cases: Sequence[Case], seen: Seen) -> list[dict[QueryId, Outcome]]:
-        return [
-            {
-                query: self._outcome(query, seen[row : row + 1], self.prompt(query, text))
-                for query, text in zip(self.queries(case), case.texts, strict=True)
-            }
-            for row, case in enumerate(cases)
-        ]
+        tower = self.judge.model.tower_to_run_once() if can(self.judge.model, NamesImageTower) else None
+        with nullcontext() if tower is None else remembering_last_call(tower):
+            return [
+                {
+                    query: self._outcome(query, seen[row : row + 1], self.prompt(query, text))
+                    for query, text in zip(self.queries(case), case.texts, strict=True)
+                }
+                for row, case in enumerate(cases)
+            ]
 
     def _outcome(self, query: QueryId, seen: Seen, prompt: str) -> Outcome:
         said = self._generate(query, seen.tokens[0], prompt)

@@ -9,6 +9,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from pytest_vlprobust import Dataset, InputError, Question, Sample, evaluate, load_data, load_model
 from pytest_vlprobust.data.images import open_image
+from pytest_vlprobust.engine.prepared_model import forget_galleries
 from pytest_vlprobust.models.hf_generative import TransformersGenerative
 from tests.models.generative_builders import FAMILIES, build, saved
 
@@ -46,6 +47,26 @@ def test_the_search_has_the_logits_that_plain_generate_chooses_from(family):
     assert len(set(tokens)) > 2
     logits = model.answer_logits(PIXELS[:1].clone().requires_grad_(), PROMPTS[:1], [tokens])
     torch.testing.assert_close(logits[0], scores, atol=1e-3, rtol=1e-3)
+
+
+def test_the_judge_runs_the_image_tower_once_for_an_images_questions_with_the_same_result(family, monkeypatch):
+    model, runs = family[0], []
+    questions = [Question(prompt, ("cat",)) for prompt in PROMPTS]
+    data = Dataset([Sample(str(n), photo, questions=questions) for n, photo in enumerate(PHOTOS[:2])])
+
+    def judged():
+        runs.clear()
+        forget_galleries()
+        result = evaluate(model, data, task="vqa", attack="jpeg")
+        return [(query.clean_answer, query.answer, query.margin) for query in result.queries], len(runs)
+
+    layer = next(each for each in model.tower_to_run_once().modules() if isinstance(each, torch.nn.Linear))
+    with layer.register_forward_hook(lambda *_: runs.append(1)):
+        once, fewer = judged()
+        monkeypatch.setattr(TransformersGenerative, "tower_to_run_once", lambda self: None)
+        each_time, more = judged()
+    assert once == each_time
+    assert 2 * fewer < more
 
 
 def logits_and_gradient(model, rows, answers):

@@ -129,6 +129,6 @@ def test_the_released_siglip2_knows_classes_in_title_case():
     model, data = load_model("siglip2"), load_data("sample")
     samples = [replace(sample, label=sample.label.title()) for sample in data if sample.label][:10]
     titled = replace(data, samples=samples, class_names=())
-    result = evaluate(model, titled, task="classification", attack="margin", samples=10, steps=1, eps="1/255")
+    result = evaluate(model, titled, task="classification", attack="margin", eps=0)
     assert result.metrics["accuracy"].clean == 1
     assert model.as_read("A Dog") == "a dog"

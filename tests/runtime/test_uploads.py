@@ -100,7 +100,7 @@ def test_a_large_upload_is_searched_in_blocks_and_judged_whole(monkeypatch):
 )
 def test_the_search_goes_through_steps_that_would_undo_an_attack_that_ignored_them(pipeline):
     model, data = load_model(tiny.PLAIN), enlarged(scenes.dataset(16, seed=3))
-    gate = {"task": "classification", "attack": "margin", "eps": "3/255"}
+    gate = {"task": "classification", "attack": "margin", "eps": "2/255"}
     through = evaluate(model, data, pipeline=pipeline, **gate)
     ignoring = evaluate(model, data, pipeline=toys.unchanged, **gate)
     assert through.asr > 0.8

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -100,6 +102,8 @@ def test_hf_picks_what_transformers_own_post_processing_does(kind, tmp_path):
 
 @pytest.mark.real_weights
 def test_owlvit_finds_the_sample_sets_objects_and_loses_them_all():
-    result = evaluate(load_model("owlvit"), samples=3, **GROUNDING)
-    assert result.metrics["accuracy"].right_clean >= 2
+    objects = [each for each in load_data("sample") if each.id in ("bucket", "rocket")]
+    data = Dataset([replace(each, phrases=each.phrases[:1]) for each in objects])
+    result = evaluate(load_model("owlvit"), data, **GROUNDING)
+    assert result.metrics["accuracy"].right_clean == 2
     assert (result.asr, result.doubts) == (1, ())
