@@ -5,7 +5,7 @@ from itertools import groupby
 
 import torch
 
-from pytest_vlprobust.attacks import squares
+from pytest_vlprobust.attacks import scouting, squares
 from pytest_vlprobust.attacks.base import Inputs, Traits
 from pytest_vlprobust.attacks.margin_search import (
     Aim,
@@ -13,7 +13,6 @@ from pytest_vlprobust.attacks.margin_search import (
     aims_by_case,
     aims_by_query,
     search_margins,
-    targeted,
     witnesses,
 )
 from pytest_vlprobust.attacks.problem import Problem
@@ -24,12 +23,13 @@ from pytest_vlprobust.tasks.contest import Case
 from pytest_vlprobust.validation import check_count
 
 REVISION = 1
-CUT_REVISION = 2
-"""Of `auto` under a `max_steps` that cuts a stage, since which stages are cut is part of the attack."""
+LIMITED_REVISION = 2
+"""Of `auto` with few targets, or under a `max_steps` that cuts a stage."""
 QUICK_STEPS = 10
 LONG_STEPS = 50
 TARGETS = 9
 NEAREST_TARGETS = 3
+MOST_SCOUTED_TARGETS = 6
 DEEP_STEPS = 100
 FURTHER_STEPS = 50
 LAST_TRIES: tuple[tuple[str, Start], ...] = (("restart", "random"), ("polish", "witness"))
@@ -70,8 +70,9 @@ class Auto(Swapping):
 
     @property
     def traits(self) -> Traits:
+        is_limited = self.cut_stages or (scouting.STAGE, 0) in self.plan
         return Traits(
-            family=Family.ADAPTIVE, revision=CUT_REVISION if self.cut_stages else REVISION, helpers=self.helpers
+            family=Family.ADAPTIVE, revision=LIMITED_REVISION if is_limited else REVISION, helpers=self.helpers
         )
 
     def notes(self, eps: float) -> list[str]:
@@ -88,7 +89,8 @@ class Auto(Swapping):
             return self._without_stopping(problem, source, min(sum(plan.values()), LONG_STEPS))
         search_margins(problem, aims_by_case(problem), plan["quick", 0], "quick")
         search_margins(problem, aims_by_query(problem), plan["long", 0], "long", "witness")
-        turns = targeted(problem, aims_by_query(problem), self.targets)
+        steps_each = plan.get((scouting.STAGE, 0), 0) // scouting.CANDIDATES
+        turns = scouting.scouted(problem, aims_by_query(problem), self.targets, steps_each)
         # The further targets seldom succeed, so they gain more from sharing batches than from waiting for each other.
         rounds = groupby(enumerate(turns), lambda turn: (min(turn[0], NEAREST_TARGETS), plan["targeted", turn[0]]))
         for (_, steps), together in rounds:
@@ -122,6 +124,11 @@ def _wanted_steps(targets: int) -> dict[Stage, int]:
         {(name, 0): steps for name, steps in (once | {squares.STAGE: squares.TRIES}).items()}
         | {("joint", turn): JOINT_STEPS for turn in range(JOINT_ROUNDS)}
         | {("targeted", turn): DEEP_STEPS if turn < NEAREST_TARGETS else FURTHER_STEPS for turn in range(targets)}
+        | (
+            {(scouting.STAGE, 0): scouting.CANDIDATES * scouting.STEPS_EACH}
+            if 0 < targets <= MOST_SCOUTED_TARGETS
+            else {}
+        )
     )
 
 

@@ -1,6 +1,6 @@
 """A search on the task's margin that hands each success to the judge, and drops what is broken."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Literal
@@ -155,6 +155,10 @@ class MarginSearch:
         nearest, queries = aims[0].eps is not None, [aim.queries for aim in aims]
         self.problem.submit(rows, images[chosen], texts, self.stage, nearest=nearest, queries=queries)
 
+    def reached(self) -> list[tuple[Aim, float]]:
+        """The best loss of each aim that is still searched."""
+        return list(zip(self.aims, self._best.tolist(), strict=True))
+
     def finish(self) -> None:
         """The search model can be wrong either way, so the judge sees the best iterate of all that still stand."""
         if not self.problem.blind and (unfinished := self._unfinished()):
@@ -174,7 +178,12 @@ def search_margins(
     A random start is for exploring, so it takes APGD's own long first steps. When the problem is blind, no aim is
     dropped, and the result is their best iterates, a batch at a time.
     """
-    found = []
+    return [search.best_images for search in searches(problem, aims, steps, stage, start, pace)]
+
+
+def searches(
+    problem: Problem, aims: Sequence[Aim], steps: int, stage: str, start: Start = "clean", pace: Pace | None = None
+) -> Iterator[MarginSearch]:
     for batch in batched(aims, problem.objective.batch_size):
         # An earlier batch may have broken these on its way.
         some = batch if problem.blind else still_standing(problem, batch)
@@ -190,8 +199,7 @@ def search_margins(
         search = MarginSearch(problem, some, stage, pace)
         problem.ascend(walk, search.loss, optimiser, steps, watcher=search)
         search.finish()
-        found.append(search.best_images)
-    return found
+        yield search
 
 
 def _first_step(problem: Problem) -> float:

@@ -25,7 +25,10 @@ CAPTIONS = [
     "Two children sit on a wooden bench",
     "A man rides his red bicycle",
 ]
-CASES = {name: {"attack": name} for name in pytest_vlp_attacks()} | {"auto, cut short": {"max_steps": 400}}
+CASES = {name: {"attack": name} for name in pytest_vlp_attacks()} | {
+    "auto, cut short": {"max_steps": 400},
+    "auto, one target": {"targets": 1},
+}
 # Over a thousand random choices, the last bits of a sum would tip one.
 CASES["square"]["queries"] = 12
 
