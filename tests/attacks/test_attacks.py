@@ -269,17 +269,17 @@ def test_more_targets_take_no_step_from_any_stage(max_steps):
 class Decoys(nn.Module):
     """Four classes are close behind and out of reach. The last is far behind, and one level darker takes it ahead."""
 
-    image_size, classes = 16, tuple("abcdef")
+    image_size, classes = toys.SIZE, tuple("abcdef")
 
     def classify(self, pixels):
-        brighter = 255 * pixels.mean((1, 2, 3))[:, None] - toys.GREY
+        brighter = 255 * (pixels - toys.pixels(0)).mean((1, 2, 3))[:, None]
         slopes = pixels.new_tensor([0, 0.1, 0.1, 0.1, 0.1, -21])
         return brighter * slopes - pixels.new_tensor([0, 1, 1.1, 1.2, 1.3, 20])
 
 
 @pytest.mark.parametrize("targets", [0, 1, 3, 9])
 def test_few_targets_are_those_that_the_budget_can_reach(targets):
-    data = Dataset([Sample("grey", Image.new("RGB", (16, 16), (toys.GREY,) * 3), label="a")])
+    data = Dataset([Sample("photo", toys.photo(0), label="a")])
     result = evaluate(Decoys(), data, task="classification", eps="1/255", targets=targets, precision="fp32")
     assert [query.answer for query in result.queries if query.broken] == ["f"] * bool(targets)
 
