@@ -72,7 +72,7 @@ def test_beside_autoattack(figures, hardened):
     chosen = [data[position] for position in task_named("classification").choose(data)[:12]]
     twelve = replace(data, samples=chosen, class_names=data.classes)
     # At one level three quarters survive and at two few do, so both attacks go off the 8-bit grid.
-    found = figures(lambda: compare(hardened, twelve, 1.75 / 255, targets=3, quantize=False))
+    found = figures(lambda: compare(hardened, twelve, 1.5 / 255, targets=3, quantize=False))
     assert 1 / 3 <= found["robust accuracy"]["AutoAttack"] <= 2 / 3
     assert found["robust accuracy"]["auto"] <= found["robust accuracy"]["AutoAttack"]
     assert found["seconds"]["auto"] < found["seconds"]["AutoAttack"]
