@@ -8,13 +8,11 @@ The first line of each docstring completes "it cannot ...", in the error for a m
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 
 class Embeds(Protocol):
@@ -185,7 +183,7 @@ def lacking(model: object, capability: type) -> list[str]:
     return [name for name in _members(capability) if not hasattr(model, name)]
 
 
-def can(model: object, capability: type[T]) -> TypeGuard[T]:
+def can[T](model: object, capability: type[T]) -> TypeGuard[T]:
     return not lacking(model, capability)
 
 

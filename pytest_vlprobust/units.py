@@ -16,7 +16,7 @@ def parse_number(name: str, value: object) -> float:
     try:
         numerator, _, denominator = str(value).partition("/")
         number = float(Fraction(numerator) / Fraction(denominator or 1))
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise InputError(f'{name}={value!r} is not a number. Write it as 2/255 or "2/255".') from None
     if number < 0:
         raise InputError(f"{name}={value} is out of range: a distance is 0 or more.")

@@ -12,6 +12,9 @@ load_model(tiny.PLAIN)
 
 # pytester moves HOME, which would lose the downloaded models.
 os.environ.setdefault("HF_HOME", constants.HF_HOME)
+# Some tests call the hub's client themselves, and it overflows on the endless timeout that a machine may have set.
+constants.HF_HUB_ETAG_TIMEOUT = 600
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ jobs:
   check:
     runs-on: ubuntu-latest
     # Debian's Chromium is a plain package. Ubuntu's is a snap.
-    container: python:3.11-bookworm
+    container: python:3.14-bookworm
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4

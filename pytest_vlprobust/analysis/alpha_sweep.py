@@ -1,7 +1,5 @@
 """Figure 6: Co-Attack's success against the weight of its second term."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Figure 4: the angle between what the image's perturbation and the text's do to an embedding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any

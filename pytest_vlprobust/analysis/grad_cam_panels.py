@@ -1,7 +1,5 @@
 """Figure 5: where a grounding model looks under each attack."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from textwrap import fill
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Figure 1: queries that one modality breaks, and both together do not."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """The way to matplotlib, which is optional."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from pytest_vlprobust.errors import InputError

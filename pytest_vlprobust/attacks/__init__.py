@@ -1,5 +1,6 @@
 """Attacks. Each is given a problem: an objective, the clean images and a threat."""
 
+from annotationlib import Format
 from collections.abc import Iterable, Mapping
 from inspect import Parameter, signature
 from typing import Any
@@ -22,7 +23,7 @@ def build_attack(attack: Any, options: Mapping[str, Any], other_arguments: Itera
             raise InputError(f"an attack object takes its options itself, not from the marker: {', '.join(options)}.")
         return attack  # type: ignore[no-any-return]
     factory = registry.named("attack", attack, "pytest_vlp_attacks", named)
-    parameters = signature(factory).parameters
+    parameters = signature(factory, annotation_format=Format.STRING).parameters
     if not any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in options:
             if name not in parameters:

@@ -194,7 +194,7 @@ class Problem:
         """
         candidates = self.admit(rows, images, texts, stage)
         cases = [candidate.case for candidate in candidates]
-        cases = list(map(self.objective.bearing_on, cases, queries)) if queries else cases
+        cases = list(map(self.objective.bearing_on, cases, queries, strict=True)) if queries else cases
         judged = self.objective.judge(cases, torch.stack([candidate.image for candidate in candidates]))
         for candidate, outcomes in zip(candidates, judged, strict=True):
             for query, outcome in outcomes.items():

@@ -74,7 +74,7 @@ def challenge(problem: Problem, aims: Sequence[Aim], most: int) -> Descent:
     return _run(_Challenger(problem, aims, walk, least=0, clock=0), most)
 
 
-def _run(search: "_Shrinking", most: int) -> Descent:
+def _run(search: _Shrinking, most: int) -> Descent:
     search.problem.ascend(search.walk, search.loss, search, most, watcher=search)
     unconverged = [search.aims[at] for at in search.unfinished]
     best, sure = search.best_radii.tolist(), search.sure_radii.tolist()

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from pytest_vlprobust.attacks.problem import Problem
 from pytest_vlprobust.runtime.runner import Runner, Seen
 from pytest_vlprobust.tasks.base import Scorer, Task
 from pytest_vlprobust.tasks.task_objective import TaskObjective
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -35,6 +32,6 @@ class TaskProblem(Problem):
         cases = [case._replace(texts=tuple(theirs)) for case, theirs in zip(self.cases, texts, strict=True)]
         return self.task.scorer(self.search, cases, [self.leads(self.task.queries(case)) for case in cases])
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share work on these cases with the other evaluations of this model and data. It gives built-in types."""
         return self.task.gallery.memory.once((key, tuple(self.cases), self.search.label, self.as_published), compute)

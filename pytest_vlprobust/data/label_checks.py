@@ -65,7 +65,7 @@ def as_entailment_label(value: object) -> str:
 def as_box(value: Any) -> Box:
     try:
         x, y, width, height = map(float, as_tuple(value, "a box"))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise InputError(f"a box must be four numbers, [x, y, width, height], not {reprlib.repr(value)}.") from None
     if not isfinite(x + y + width + height) or width <= 0 or height <= 0:
         raise InputError(f"box {[x, y, width, height]} must be finite, with a width and a height above 0.")

@@ -49,7 +49,7 @@ class Cache:
                 Crafted(cases[case], image, 0.0, stage, tuple(QueryId(*each) for each in queries))
                 for (case, stage, queries), image in zip(about["crafted"], images, strict=True)
             ]
-        except (OSError, EOFError, BadZipFile, KeyError, NotImplementedError, RuntimeError, ValueError):
+        except OSError, EOFError, BadZipFile, KeyError, NotImplementedError, RuntimeError, ValueError:
             return None
         with suppress(OSError):
             path.touch()

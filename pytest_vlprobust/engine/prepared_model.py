@@ -96,7 +96,7 @@ class PreparedModel:
     """Use what it holds only inside `active()`."""
 
     def __init__(
-        self, model: nn.Module, data: Dataset, spec: Spec, run: Run, target: "PreparedModel | None" = None
+        self, model: nn.Module, data: Dataset, spec: Spec, run: Run, target: PreparedModel | None = None
     ) -> None:
         """With a `target`, this is its source or its surrogate, and runs in float32 on its data and its input."""
         spec.task.check_model(model)
@@ -184,7 +184,7 @@ class PreparedModel:
         prepared.spec, prepared.run, prepared.positions = spec, run, positions
         return prepared
 
-    def helper(self, model: nn.Module) -> "PreparedModel":
+    def helper(self, model: nn.Module) -> PreparedModel:
         """A source or a surrogate for this model. The examples of a property share it."""
         if model not in self._helpers:
             self._helpers[model] = PreparedModel(model, self.data, self.spec, self.run, self)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from io import BytesIO
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,6 @@ from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.settings import Run
 from pytest_vlprobust.spec import Spec
 from pytest_vlprobust.tasks.contest import Case, Outcome, QueryId
-
-T = TypeVar("T")
 
 RETRIES = 3
 CAPTURING = "transformers.utils.output_capturing"
@@ -202,7 +200,7 @@ def _free_shares(ray: Any, device: str) -> list[tuple[int, int]]:
     return [(0, 1)] * gpus or [(count, 0) for count in cores if count]
 
 
-def _wait_for(find: Callable[[], T], seconds: float) -> T:
+def _wait_for[T](find: Callable[[], T], seconds: float) -> T:
     deadline = time.monotonic() + seconds
     while not (found := find()) and time.monotonic() < deadline:
         time.sleep(0.1)

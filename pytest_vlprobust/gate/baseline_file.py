@@ -1,7 +1,5 @@
 """A baseline: one model's outcomes, query by query, in a small JSON file."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The text of a failed gate."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from math import isnan
 from typing import Any

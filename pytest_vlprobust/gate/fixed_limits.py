@@ -1,7 +1,5 @@
 """A result against each of the fixed limits."""
 
-from __future__ import annotations
-
 from math import inf
 
 from pytest_vlprobust.errors import InconclusiveError, InputError, RobustnessError

@@ -1,7 +1,5 @@
 """The verdict against a baseline: is the model less robust than the recorded one, and where?"""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain

@@ -1,7 +1,5 @@
 """The one place where a result becomes a verdict, for a marker and for `Result.check` alike."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike

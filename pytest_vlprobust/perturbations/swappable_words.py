@@ -53,4 +53,4 @@ def content_words(text: str) -> list[Word]:
 def words_changed(before: str, after: str) -> float:
     """How many words were replaced. Infinite if any was added or removed."""
     old, new = before.split(), after.split()
-    return sum(map(str.__ne__, old, new)) if len(old) == len(new) else float("inf")
+    return sum(map(str.__ne__, old, new, strict=False)) if len(old) == len(new) else float("inf")

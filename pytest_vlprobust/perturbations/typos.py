@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pytest_vlprobust.perturbations.base import NO_CONTEXT, Context, Perturbation
 from pytest_vlprobust.validation import check_choice, check_count
-
-T = TypeVar("T")
 
 # Text encoders read little more than this, and a slip that they never see would flatter them.
 MOST_CHARACTERS = 256
@@ -72,7 +69,7 @@ SLIPS: dict[str, Callable[[str, str], list[str]]] = {
 TYPING_SLIPS = ("keyboard", "dropped-letters", "swapped-letters")
 
 
-def starting_from(choice: int, options: Sequence[T]) -> list[T]:
+def starting_from[T](choice: int, options: Sequence[T]) -> list[T]:
     start = choice % max(len(options), 1)
     return [*options[start:], *options[:start]]
 

@@ -1,7 +1,5 @@
 """The pytest run as a verdict sees it: the policy that its options make, and which options have been applied."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 

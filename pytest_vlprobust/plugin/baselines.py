@@ -1,7 +1,5 @@
 """Baselines in a run: their files are checked at the start, and written once at the end, by the controller."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict

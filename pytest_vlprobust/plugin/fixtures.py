@@ -1,7 +1,5 @@
 """The fixtures, and the verdict at the end of a test's call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -144,7 +142,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
             _check_fixtures(item)
         try:
             yield
-        except (pytest.skip.Exception, pytest.xfail.Exception):
+        except pytest.skip.Exception, pytest.xfail.Exception:
             # A skip cannot take back what has been measured.
             for gate_run in item.stash.get(GATE_RUNS, []):
                 if gate_run.result:

@@ -35,7 +35,7 @@ class Gate:
     limits_by_model: Mapping[str, Limits] | None
 
     @classmethod
-    def parse(cls, arguments: Mapping[str, Any], settings: CheckedOptions) -> "Gate":
+    def parse(cls, arguments: Mapping[str, Any], settings: CheckedOptions) -> Gate:
         rest: dict[str, Any] = {"samples": settings.samples}
         if arguments.get("source") is None:
             rest["surrogate"] = settings.surrogate
@@ -51,7 +51,7 @@ class Gate:
         traits, samples = traits_of(spec.build_attack()), arguments.get("samples")
         return cls(spec, limits, traits, model, data and str(data), samples, skip, baseline, by_model)
 
-    def for_model(self, name: str) -> "Gate":
+    def for_model(self, name: str) -> Gate:
         if (table := self.limits_by_model) is None:
             return self
         if name not in table and ANY_MODEL not in table:

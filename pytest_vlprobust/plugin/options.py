@@ -1,7 +1,5 @@
 """The command-line options, each with an ini twin."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import pytest

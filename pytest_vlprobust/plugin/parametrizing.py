@@ -17,7 +17,7 @@ GATE_FIXTURE = "_vlp_gate"
 class Planned(NamedTuple):
     """The parameter of the gate fixture."""
 
-    gate: "Gate"
+    gate: Gate
     marks: list[pytest.Mark]
     """The markers that were made into tests. Any other on the item came with a `pytest.param`."""
 

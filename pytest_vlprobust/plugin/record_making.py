@@ -31,7 +31,7 @@ _FIXTURE_DUMP = re.compile(r"^    vlp_(?:model|data)=.*?(?=^    \w+=|^\)$)", re.
 class _Reported(NamedTuple):
     record: Record
     result: Result | None = None
-    evaluation: "Evaluation | None" = None
+    evaluation: Evaluation | None = None
 
 
 def describe(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> str:

@@ -1,7 +1,5 @@
 """Carrying results from tests to the reports, the same with or without xdist."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Generator
 from functools import partial

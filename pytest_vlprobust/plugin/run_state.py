@@ -1,7 +1,5 @@
 """What one pytest run keeps. Each part is made when first needed, so that a run of other tests imports none of them."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import pytest

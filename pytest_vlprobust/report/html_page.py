@@ -56,4 +56,4 @@ def _edits(before: str, after: str) -> Iterator[tuple[str, str]]:
 
 
 def _pieces_shared(old: list[str], new: list[str]) -> int:
-    return sum(1 for _ in takewhile(bool, map(str.__eq__, old, new)))
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, old, new, strict=False)))

@@ -1,7 +1,5 @@
 """A result as built-in types: what crosses from a worker to the controller, and what `--vlp-json` holds."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass
 from math import isfinite

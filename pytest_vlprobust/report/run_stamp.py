@@ -24,7 +24,7 @@ class RunStamp:
 def _commit(project: Path) -> str:
     try:
         status = subprocess.run(_GIT_STATUS, cwd=project, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):  # A project need not be in Git, and a CI image need not have it.
+    except OSError, subprocess.CalledProcessError:  # A project need not be in Git, and a CI image need not have it.
         return "unknown to Git"
     lines = status.decode(errors="replace").splitlines()
     commit = next(line.removeprefix(_COMMIT_LINE) for line in lines if line.startswith(_COMMIT_LINE))

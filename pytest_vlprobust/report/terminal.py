@@ -63,7 +63,7 @@ def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
 
 
 def _aligned(row: Sequence[str], widths: Sequence[int]) -> str:
-    return INDENT + "  ".join(map(str.ljust, row, widths)).rstrip()
+    return INDENT + "  ".join(map(str.ljust, row, widths, strict=False)).rstrip()
 
 
 def _wrapped(text: str, width: int, indent: str = "") -> list[Line]:

@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.int8_products import has_integer_products
 from pytest_vlprobust.validation import check_choice
-
-T = TypeVar("T")
 
 # Of the activations.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
@@ -114,7 +112,7 @@ class BatchSize:
         images = 1 << fit.bit_length() - 1
         return cls(images, min(max(images * 16, 64), 2048) if on_gpu else max(images * 4, 64))
 
-    def halving(self, work: Callable[[], T]) -> T:
+    def halving[T](self, work: Callable[[], T]) -> T:
         """Do `work`, which must read this batch size, again at half the size each time that memory runs out."""
         while True:
             try:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dis import get_instructions
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
@@ -47,8 +48,14 @@ def function_name(function: object) -> str:
         return name + _plain_values(value for key, value in getattr(owner, "__dict__", {}).items() if key[0] != "_")
     values = [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
     code = function.__code__
-    name = f"lambda {digest(code.co_names, _plain_values(code.co_consts))[:6]}" if code.co_name == "<lambda>" else None
+    name = f"lambda {digest(code.co_names, _literals(code))[:6]}" if code.co_name == "<lambda>" else None
     return (name or function.__name__) + _plain_values(values)
+
+
+def _literals(code: CodeType) -> str:
+    """Small integers are in the instructions, and not among the code's constants."""
+    loaded = (each.argval for each in get_instructions(code) if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+    return _plain_values(repr(each) if isinstance(each, slice) else each for each in loaded)
 
 
 def _plain_values(values: Iterable[object]) -> str:

@@ -61,7 +61,7 @@ class RoundedMatrix:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, owner: "IntegerProducts") -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, owner: IntegerProducts) -> Tensor:
         context.weight, context.owner = weight, owner
         return functional.linear(inputs, weight, bias).detach()  # A view could not be changed in place.
 
@@ -75,7 +75,7 @@ class _TanhGelu(torch.autograd.Function):
     """Torch's kernels for this take a tenth of SigLIP's step."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, owner: "IntegerProducts") -> Tensor:
+    def forward(context: Any, inputs: Tensor, owner: IntegerProducts) -> Tensor:
         context.save_for_backward(inputs)
         context.owner = owner
         if owner.same_bits:

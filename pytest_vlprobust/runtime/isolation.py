@@ -75,10 +75,6 @@ class Isolation:
             stack.callback(self._hand_back, owners)
             for module, attributes in self._attributes.items():
                 _update(module, attributes)
-                if isinstance(module, torch.jit.ScriptModule):  # It keeps its state outside Python.
-                    set_within(stack, module, "training", False)
-                    for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                        set_within(stack, module, name, self._stand_in(tensor))
             for weight in self.model.parameters() if self._stays_put else ():
                 set_within(stack, weight, "requires_grad", False)
             if not self._is_prepared:

@@ -39,7 +39,7 @@ def remembering_last_call(layer: nn.Module) -> Iterator[None]:
     def run(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Some models pass their decoder's option on to every part.
         call = tree_flatten((arguments, {name: options[name] for name in sorted(options.keys() - {"use_cache"})}))
-        if not (last and call[1] == last[0][1] and all(map(_is_same, call[0], last[0][0]))):
+        if not (last and call[1] == last[0][1] and all(map(_is_same, call[0], last[0][0], strict=False))):
             last[:] = (deepcopy(call[0]), call[1]), forward(*arguments, **options)
         return deepcopy(last[1])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -29,12 +29,10 @@ from pytest_vlprobust.capabilities import (
 from pytest_vlprobust.errors import InputError
 from pytest_vlprobust.runtime.devices import BatchSize, tensor_on
 
-T = TypeVar("T")
-
 RECENT_TEXTS = 50_000
 
 
-def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def batched[T](items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
@@ -52,14 +50,14 @@ class Seen:
     tokens: Tensor
     """B x N x W. For a model that takes images and texts in one call, the pixels themselves."""
 
-    def __getitem__(self, rows: Tensor | slice | list[int]) -> "Seen":
+    def __getitem__(self, rows: Tensor | slice | list[int]) -> Seen:
         return Seen(self.embedding[rows], self.tokens[rows])
 
-    def detach(self) -> "Seen":
+    def detach(self) -> Seen:
         return Seen(self.embedding.detach(), self.tokens.detach())
 
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> "Seen":
+    def join(cls, parts: Sequence[Self]) -> Seen:
         if len(parts) == 1:
             return parts[0]
         return Seen(torch.cat([part.embedding for part in parts]), torch.cat([part.tokens for part in parts]))
@@ -160,7 +158,7 @@ class Runner:
         scores = _rows("classify", self.model.classify(pixels), len(pixels), len(classes))
         return scores.to(self.device)[:, sorted(range(len(classes)), key=classes.__getitem__)]
 
-    def with_each_text(self, call: Callable[[Tensor, slice], T], seen: Seen, counts: Sequence[int]) -> list[T]:
+    def with_each_text[T](self, call: Callable[[Tensor, slice], T], seen: Seen, counts: Sequence[int]) -> list[T]:
         """For a joint model, where each image has so many texts: `call` gets a batch of texts, with an image each."""
         owners, size = [row for row, count in enumerate(counts) for _ in range(count)], self.batch.images
         parts = []

@@ -44,7 +44,7 @@ def _resizing(kernel: Callable[[Tensor, float], Tensor], axis: Axis, blocks: NDA
 
 def fit_stand_in(
     path: Path, image: Tensor, axes: Sequence[Axis], blocks: Sequence[NDArray[Any]]
-) -> tuple["StandIn", float]:
+) -> tuple[StandIn, float]:
     """At this 1 x 3 x H x W image. With the cosine between prediction and truth, for a change it was not fitted to.
 
     `axes` and `blocks` go down and then across.
@@ -58,7 +58,7 @@ def fit_stand_in(
     return max(zip(fitted, cosines, strict=True), key=lambda pair: pair[1])
 
 
-def _probe(resize: "StandIn", path: Path, image: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+def _probe(resize: StandIn, path: Path, image: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     """A random change like an attack's, and what it really does to the model's pixels."""
     noise = torch.randn(1, 3, len(resize.rows), len(resize.columns), generator=torch.Generator().manual_seed(levels))
     # Most of it is grey, since that is what a JPEG keeps.

@@ -83,7 +83,7 @@ class Uploads(Pixels):
             self._axes[size] = measure_axes(self.serve, size)
         return self._axes[size]
 
-    def _upload(self, position: int) -> "_Upload":
+    def _upload(self, position: int) -> _Upload:
         if self._current is None or self._current.position != position:
             self._current = _Upload(self, position)
         return self._current

@@ -91,7 +91,7 @@ class Task(ABC):
         return
 
     @classmethod
-    def for_model(cls, model: object) -> type["Task"]:
+    def for_model(cls, model: object) -> type[Task]:
         """The form of this task that suits the model."""
         return cls
 
@@ -121,7 +121,7 @@ class Task(ABC):
         raise NotImplementedError
 
     @classmethod
-    def saying(cls) -> type["Task"]:
+    def saying(cls) -> type[Task]:
         """The form of this task in which an attack must make the model say a text."""
         raise InputError(f"say is for vqa, and this test's task is {cls.name}.")
 
@@ -226,7 +226,7 @@ class Task(ABC):
         others = (text for step in range(1, count) for text in self.texts(self.data[(sample + step) % count]))
         return next((text for text in others if text not in own), "")
 
-    def among_attacked(self, images: Mapping[int, LoadImage], texts: Mapping[int, Sequence[str]]) -> "Task":
+    def among_attacked(self, images: Mapping[int, LoadImage], texts: Mapping[int, Sequence[str]]) -> Task:
         """For a task that ranks: the same task, with these samples' attacked inputs as the wrong answers."""
         raise InputError(f'{self.name} has no gallery="attacked".')
 

@@ -29,7 +29,7 @@ class Case(NamedTuple):
     slots: tuple[int, ...]
     """Which of the sample's texts each one stands for, in rising order."""
 
-    def part(self, slot: int | None) -> "Case":
+    def part(self, slot: int | None) -> Case:
         """With only the texts that bear on the query of that slot."""
         return self if slot is None else Case(self.sample, (self.texts[bisect_left(self.slots, slot)],), (slot,))
 
@@ -62,24 +62,24 @@ class Contest:
     """Q x R: which answers those are."""
 
     @classmethod
-    def among(cls, scores: Tensor, is_right: Tensor, depth: int) -> "Contest":
+    def among(cls, scores: Tensor, is_right: Tensor, depth: int) -> Contest:
         """From the Q x C scores of all answers."""
         return cls(scores.masked_fill(~is_right, -inf), *best(scores.masked_fill(is_right, -inf), depth))
 
-    def __getitem__(self, rows: Tensor) -> "Contest":
+    def __getitem__(self, rows: Tensor) -> Contest:
         return Contest(self.right[rows], self.wrong[rows], self.rivals[rows])
 
-    def with_gradient_of(self, guide: "Contest") -> "Contest":
+    def with_gradient_of(self, guide: Contest) -> Contest:
         """These scores, each of which moves as another model's score for the same answer does."""
         right, wrong = ((each - each.detach()).where(each.isfinite(), 0) for each in (guide.right, guide.wrong))
         return Contest(self.right + right, self.wrong + self.of_our_rivals(guide, wrong), self.rivals)
 
-    def of_our_rivals(self, other: "Contest", values: Tensor) -> Tensor:
+    def of_our_rivals(self, other: Contest, values: Tensor) -> Tensor:
         """From a finite value for each of the other's rivals, to one for each of ours. It is 0 where it has none."""
         return ((self.rivals[:, :, None] == other.rivals[:, None]) * values[:, None]).sum(2)
 
     @classmethod
-    def join(cls, parts: Sequence["Contest"]) -> "Contest":
+    def join(cls, parts: Sequence[Contest]) -> Contest:
         width = max(part.right.shape[1] for part in parts)
         right = torch.cat([widen(part.right, width, -inf) for part in parts])
         return cls(right, torch.cat([part.wrong for part in parts]), torch.cat([part.rivals for part in parts]))
@@ -136,4 +136,6 @@ class Rule:
         lead = contest.right.amax(1, keepdim=True) - contest.wrong - self.tie
         # With no right answer on offer the lead is minus infinity or NaN, and the query is wrong.
         lead = lead.nan_to_num(-inf, inf, -inf)
-        return map(Outcome, lead[:, self.k - 1].tolist(), (lead <= 0).sum(1).tolist(), contest.rivals.tolist())
+        return map(
+            Outcome, lead[:, self.k - 1].tolist(), (lead <= 0).sum(1).tolist(), contest.rivals.tolist(), strict=True
+        )

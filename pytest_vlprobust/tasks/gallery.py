@@ -37,7 +37,7 @@ class Gallery:
         self.judge, self.pixels, self.memory, self.replaced = judge, pixels, memory, replaced or {}
         self.size = len(pixels.data)
 
-    def with_images(self, replaced: Mapping[int, LoadImage]) -> "Gallery":
+    def with_images(self, replaced: Mapping[int, LoadImage]) -> Gallery:
         embeddings, tokens = (
             {at: row for at, row in rows.items() if at not in replaced}
             for rows in (self.memory.embeddings, self.memory.tokens)

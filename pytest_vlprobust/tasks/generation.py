@@ -117,7 +117,7 @@ class GenerativeTask(Task):
         """The cases' queries, a prompt for each, and how many each case has."""
         queries = [query for case in cases for query in self.queries(case)]
         texts = [text for case in cases for text in case.texts]
-        return queries, list(map(self.prompt, queries, texts)), [len(case.texts) for case in cases]
+        return queries, list(map(self.prompt, queries, texts, strict=True)), [len(case.texts) for case in cases]
 
     @abstractmethod
     def looked_for(self, query: QueryId) -> Sequence[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from math import inf, sqrt
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -68,10 +68,7 @@ def box_weights(boxes: NDArray[np.float64], window: Sequence[int], grid: Sequenc
     return weights[0], weights[1]
 
 
-Boxes = TypeVar("Boxes", Tensor, NDArray[np.float64])
-
-
-def overlaps(some: Boxes, others: Boxes) -> Boxes:
+def overlaps[Boxes: (Tensor, NDArray[np.float64])](some: Boxes, others: Boxes) -> Boxes:
     """The intersection over the union of boxes, which are along the last axis. Not every device has float64."""
     start, size, their_start, their_size = some[..., :2], some[..., 2:], others[..., :2], others[..., 2:]
     shared = ((start + size).clip(max=their_start + their_size) - start.clip(min=their_start)).clip(min=0)

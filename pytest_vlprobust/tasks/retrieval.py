@@ -57,7 +57,7 @@ class Retrieval(Task):
         k: int,
         kinds: Sequence[str],
         attacked_captions: Mapping[int, Sequence[str]] | None = None,
-        clean: "Retrieval | None" = None,
+        clean: Retrieval | None = None,
     ) -> None:
         """`clean` is the same task before the attack. It lends the embeddings of the captions that did not change."""
         super().__init__(data, gallery, k, kinds)

@@ -67,7 +67,9 @@ class Saying(GenerativeTask):
         aims = [route or self._aimed_at(query) for query, route in routes]
 
         def score(seen: Seen) -> Contest:
-            return Contest.join([*map(self._contest, aims, forced_logits(runner, seen, counts, prompts, aims))])
+            return Contest.join(
+                [*map(self._contest, aims, forced_logits(runner, seen, counts, prompts, aims), strict=True)]
+            )
 
         return score
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -13,9 +13,6 @@ from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
 from pytest_vlprobust.files import atomic_write
-
-K = TypeVar("K", bound=Hashable)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Exchange:
     identity: str
     device: torch.device
 
-    def divide(self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
+    def divide[K: Hashable, T](self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
         """Every job's result. A job that another worker is busy with is left until last, and then read."""
         queue = deque((key, False) for key in jobs)
         while queue:
@@ -43,7 +40,7 @@ class Exchange:
                 result = self._read_or_do(path, jobs[key])
             yield key, result
 
-    def _read_or_do(self, path: Path, job: Callable[[], T]) -> T:
+    def _read_or_do[T](self, path: Path, job: Callable[[], T]) -> T:
         if path.exists():
             return torch.load(path, map_location=self.device, weights_only=True)  # type: ignore[no-any-return]
         result = job()
@@ -62,16 +59,16 @@ class SharedWork:
     tables: dict[Any, Any] = field(default_factory=dict)
     exchange: Exchange | None = None
 
-    def divide(self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
+    def divide[K: Hashable, T](self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
         """Every job's result, in any order. A key must say all that its result depends on."""
         return self.exchange.divide(jobs) if self.exchange else ((key, job()) for key, job in jobs.items())
 
-    def each_once(self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
+    def each_once[K: Hashable, T](self, jobs: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
         """`divide`, with the results kept."""
         yield from [(key, self.tables[key]) for key in jobs if key in self.tables]
         for key, result in self.divide({key: job for key, job in jobs.items() if key not in self.tables}):
             self.tables[key] = result
             yield key, result
 
-    def once(self, key: Hashable, job: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, job: Callable[[], T]) -> T:
         return dict(self.each_once({key: job}))[key]

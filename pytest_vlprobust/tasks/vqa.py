@@ -107,7 +107,7 @@ class Vqa(GenerativeTask):
 
         def score(seen: Seen) -> Contest:
             logits = forced_logits(runner, seen, counts, prompts, paths)
-            contests, paths[:] = zip(*map(self._follow, queries, paths, logits, routes), strict=True)
+            contests, paths[:] = zip(*map(self._follow, queries, paths, logits, routes, strict=True), strict=True)
             return Contest.join(contests)
 
         return score

@@ -1,7 +1,5 @@
 """Our figures beside the published ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Any

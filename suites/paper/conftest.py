@@ -1,7 +1,5 @@
 """The options of the paper's suite, the models and data that they name, and the closing table."""
 
-from __future__ import annotations
-
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial

@@ -69,7 +69,7 @@ def test_same_as_a_clean_file(folder, name):
         ('{"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1}]}', "and a 'caption'"),
         ('{"samples": [], "template": []}', "Did you mean 'templates'?"),
         ('{"samples": [{"image": "a.jpg", "label": "x"}], "templates": ["a photo"]}', "must hold one {}"),
-        ('{"a": ' * 5000, "recursion"),
+        ('{"a": ' * 1_000_000, "in the JSON from line 1"),
     ],
     ids=lambda value: value[:40],
 )

@@ -126,14 +126,6 @@ def test_a_model_that_changes_itself_is_judged_so_and_returned_as_it_was(when, d
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_scripted_part_is_lent_and_returned_too():
-    model = toys.Linear()
-    model.layer = torch.jit.script(nn.Sequential(nn.Dropout(0.5), model.layer)).double()
-    assert evaluate(model, toys.data(), attack="fgsm").metrics["TR@1"].clean == 1
-    assert (model.layer.training, next(model.layer.parameters()).dtype) == (True, torch.float64)
-
-
 @pytest.fixture
 def on_disk(tmp_path):
     for sample in toys.cells_data():

@@ -53,9 +53,8 @@ def as_training_dict(state):
     ],
     ids=["bare", "wrapped", "data-parallel", "pre-training"],
 )
-@pytest.mark.parametrize("zipped", [True, False])
-def test_every_layout_gives_the_same_weights(path, state, layout, zipped):
-    torch.save(layout(state), path, _use_new_zipfile_serialization=zipped)
+def test_every_layout_gives_the_same_weights(path, state, layout):
+    torch.save(layout(state), path)
     generator = torch.get_rng_state()
     model = load_model(f"tcl:{path}")
     path.write_bytes(b"overwritten by the next epoch")
@@ -128,7 +127,8 @@ def test_a_config_that_does_not_fit_is_refused(path, section, values, message):
         (lambda path: path.write_bytes(b""), "cannot be read as weights"),
         (lambda path: path.write_bytes(path.read_bytes()[:100_000]), "cut short"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
-        (lambda path: torch.save({"args": argparse.FileType()}, path), r"argparse.FileType\), and loading"),
+        (lambda path: torch.save({"args": argparse.Action([], "x")}, path), r"argparse.Action\), and loading"),
+        (lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "1.6.*torch.save it again"),
         (lambda path: torch.save({"fc.weight": torch.ones(2)}, path), "not an ALBEF or TCL checkpoint"),
         (lambda path: torch.save([1, 2], path), "holds no state dict"),
         (lambda path: path.with_name("config.json").write_text("{"), "config.json as JSON"),

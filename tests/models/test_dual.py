@@ -126,7 +126,7 @@ def test_the_statistics_are_each_models_own_buffers():
 def test_threads_preprocess_alike(model):
     images = build.photos() * 6
     with ThreadPoolExecutor(6) as pool:
-        assert all(map(torch.equal, pool.map(model.preprocess, images), map(model.preprocess, images)))
+        assert all(map(torch.equal, pool.map(model.preprocess, images), map(model.preprocess, images), strict=True))
 
 
 def test_the_gradient_reaches_the_pixels(model):

@@ -16,7 +16,7 @@ from tests.models import dual_builders as build
 ZOO = """
 import torch
 
-def build(width="2"):
+def build(width="2") -> ImportedOnlyForTypeChecking:
     return torch.nn.Linear(len(width), 2).half()
 
 def needs_a_path(path): ...
@@ -123,7 +123,8 @@ def test_no_network_costs_one_request(hub_that_answers, spec, capfd):
 
 @pytest.mark.parametrize("hub_that_answers", [404], indirect=True)
 @pytest.mark.parametrize("spec", ["hf:some/model", "open_clip:hf-hub:some/model"])
-def test_a_missing_repository_is_named(hub_that_answers, spec):
+def test_a_missing_repository_is_named(hub_that_answers, spec, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**10)
     with pytest.raises(InputError, match=r"cannot load some/model: .*(not a valid model|no such repository)"):
         load_model(spec)
 

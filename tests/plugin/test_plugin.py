@@ -278,7 +278,7 @@ from pytest_vlprobust.attacks import Inputs
 
 @dataclass
 class Brighten:
-    by: float = 1.0
+    by: ImportedOnlyForTypeChecking = 1.0
     def run(self, problem):
         return Inputs(problem.images + self.by * problem.eps)
 

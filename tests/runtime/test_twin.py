@@ -96,7 +96,7 @@ def test_the_model_is_left_alone(model):
     after = state()
     model.eval()
     assert before[:2] == after[:2]
-    assert all(map(torch.equal, before[2], after[2]))
+    assert all(map(torch.equal, before[2], after[2], strict=True))
     assert not any(weight.requires_grad for weight in fast.parameters())
     assert not any(module.training for module in fast.modules())
 

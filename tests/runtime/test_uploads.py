@@ -206,6 +206,15 @@ def test_a_baseline_and_the_cache_tell_pipelines_apart(tmp_path):
         other.check(baseline=tmp_path / "baseline.json")
 
 
+def test_a_baseline_tells_lambdas_apart_by_any_number_in_them(tmp_path):
+    data, gate = enlarged(toys.data(COUNT)), GATE | {"eps": "1/255", "steps": 2}
+    first = evaluate(MODEL, data, pipeline=lambda image: shrink(jpeg(image.rotate(0), 95)), **gate)
+    other = evaluate(MODEL, data, pipeline=lambda image: shrink(jpeg(image.rotate(0), 90)), **gate)
+    save(tmp_path / "baseline.json", [Entry.of(first)])
+    with pytest.raises(InputError, match=r"pipeline is .*lambda.* here and .*lambda"):
+        other.check(baseline=tmp_path / "baseline.json")
+
+
 def test_the_export_holds_files_that_can_be_uploaded(pytester):
     pytester.makepyfile(f"""
         import pytest

@@ -27,10 +27,10 @@ class Embedded(NamedTuple):
     mask: Tensor | None = None
     """P x L, False on padding that must not count."""
 
-    def rows(self, rows: Tensor) -> "Embedded":
+    def rows(self, rows: Tensor) -> Embedded:
         return Embedded(self.values[rows], None if self.mask is None else self.mask[rows])
 
-    def unit(self) -> "Embedded":
+    def unit(self) -> Embedded:
         return Embedded(functional.normalize(self.values, dim=2))
 
 

@@ -90,7 +90,7 @@ def _coco_rows(content: dict[str, Any], path: Path) -> Iterator[PlacedRow]:
             if (image_id := str(annotation["image_id"])) not in rows:
                 raise InputError(f"{path}, {place}: no image has the id {image_id}.")
             rows[image_id]["captions"].append(annotation["caption"])
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise InputError(
             f"{path}, {place}: in a COCO captions file, an image has an 'id' and a 'file_name', "
             "and an annotation has an 'image_id' and a 'caption'."

@@ -8,13 +8,11 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from statistics import fmean
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 from pytest_vlprobust.data.label_checks import as_template, first_few
 from pytest_vlprobust.data.readers.text_decoding import numbered_lines, parse_json, read_text
 from pytest_vlprobust.errors import InputError
-
-T = TypeVar("T")
 
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
 CLASS_LISTS = ("classnames.txt", "classes.txt", "cat_to_name.json", "imagenet_class_index.json")
@@ -31,7 +29,7 @@ _NUMBERED_LINES = (
 MOST_WORDS_IN_A_NAME = 3
 
 
-class Taken(NamedTuple, Generic[T]):
+class Taken[T](NamedTuple):
     content: T
     source: str
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub
 import torch
@@ -16,14 +16,16 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from pytest_vlprobust.errors import InputError, first_line
 from pytest_vlprobust.models.loaders.weight_files import check_keys
 
-T = TypeVar("T")
-
 _PROBE_SECONDS = 5
+_LONGEST_TIMEOUT_SECONDS = 2**31 // 1000
 
 
-def from_hub(loader: Callable[..., T], name: str, **options: Any) -> T:
+def from_hub[T](loader: Callable[..., T], name: str, **options: Any) -> T:
     """Call `loader(name, local_files_only=..., **options)`, where `name` is a hub repository or a folder."""
-    offline = not Path(name).is_dir() and not _answers(huggingface_hub.constants.ENDPOINT)
+    settings = huggingface_hub.constants
+    # The hub's client overflows on a longer one, which is a way to ask for none.
+    settings.HF_HUB_ETAG_TIMEOUT = min(settings.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
+    offline = not Path(name).is_dir() and not _answers(settings.ENDPOINT)
     with loading(name):
         try:
             return loader(name, local_files_only=offline, **options)
@@ -111,7 +113,7 @@ def _answers(endpoint: str) -> bool:
     """One short request, since the hub's client retries each file for half a minute when there is no network."""
     try:
         return bool(huggingface_hub.get_session().head(endpoint, timeout=_PROBE_SECONDS).status_code < 500)
-    except Exception:  # Offline mode, or any error of the HTTP library, which differs between hub versions.
+    except Exception:  # Offline mode, or any error of the HTTP library.
         return False
 
 

@@ -114,5 +114,5 @@ def _value(text: str) -> Any:
     """The trainer writes each value with `str`, so a string has no quotes."""
     try:
         return literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return text

@@ -1,6 +1,7 @@
 """`py:MODULE:FACTORY[:ARG]`: a model that the user's own code builds."""
 
 import sys
+from annotationlib import Format
 from importlib import import_module, invalidate_caches
 from inspect import signature
 from pathlib import Path
@@ -28,7 +29,7 @@ def load_factory(target: str) -> nn.Module:
         raise unknown("factory", factory_name, offered)
     arguments = [argument] if has_argument else []
     try:
-        signature(factory).bind(*arguments)
+        signature(factory, annotation_format=Format.STRING).bind(*arguments)
     except TypeError as error:
         raise InputError(f"cannot call py:{target}: {error}. Write py:MODULE:FACTORY[:ARG].") from error
     model = factory(*arguments)

@@ -7,7 +7,6 @@ from hashlib import file_digest
 from pathlib import Path, PosixPath
 from pickle import UnpicklingError
 from typing import Any
-from zipfile import is_zipfile
 
 import numpy as np
 import torch
@@ -32,13 +31,16 @@ def read_weights(file: Path) -> dict[str, Tensor]:
         else:
             # Mapping the file leaves the optimiser's state unread.
             with torch.serialization.safe_globals(_plain_data_types()):
-                content = torch.load(file, map_location="cpu", weights_only=True, mmap=is_zipfile(file))
+                content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # A damaged file raises any of several types.
         if isinstance(error, UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
                 f"{file} holds a Python object ({found[1]}), and loading it could run code. Save only the state_dict."
             ) from error
-        cause = "It may be cut short, a web page, a Git LFS pointer or a TorchScript archive"
+        cause = (
+            "It may be cut short, a web page, a Git LFS pointer, a TorchScript archive, or in the format from before "
+            "PyTorch 1.6. If you trust such an old file, torch.load it with weights_only=False and torch.save it again"
+        )
         raise InputError(
             f"{file} cannot be read as weights. {error.strerror if isinstance(error, PermissionError) else cause}."
         ) from error

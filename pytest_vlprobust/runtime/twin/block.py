@@ -90,7 +90,7 @@ class Block(nn.Module):
 
     def weights(self) -> Weights:
         tensors: list[Any] = list(self._buffers.values())
-        return Weights(*map(Affine, tensors[::2], tensors[1::2]))
+        return Weights(*map(Affine, tensors[::2], tensors[1::2], strict=True))
 
 
 class BlockStack(nn.Module):

@@ -1,18 +1,12 @@
 """Copies of a model's structure that share its weights."""
 
-from copy import copy, deepcopy
-from typing import TypeVar
+from copy import copy
 
 from torch import nn
-from torch.jit import ScriptModule
-
-M = TypeVar("M", bound=nn.Module)
 
 
-def frozen_copy(module: M) -> M:
+def frozen_copy[M: nn.Module](module: M) -> M:
     """A copy in eval mode whose parts can be replaced. Its weights share the original's memory and take no gradient."""
-    if isinstance(module, ScriptModule):  # It keeps its state outside Python.
-        return deepcopy(module).eval()
     clone = object.__new__(type(module))
     vars(clone).update(
         {name: copy(value) if isinstance(value, dict | set) else value for name, value in vars(module).items()},
