@@ -122,6 +122,7 @@ def test_the_workflow_never_installs_by_bare_name(pytester, monkeypatch, tmp_pat
         (tmp_path / "direct_url.json").write_text(json.dumps(origin).replace("PROJECT", pytester.path.as_uri()))
     if requirements:
         Path("requirements.txt").write_text(requirements)
+    (tmp_path / "METADATA").write_text("Name: pytest-vlprobust\nVersion: 0.1.0\n")
     monkeypatch.setattr(cli, "distribution", lambda name: PathDistribution(tmp_path))
     cli.main(["init"])
     step = next(step for step in steps() if step.get("name") == "Install")
