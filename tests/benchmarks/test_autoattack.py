@@ -28,7 +28,7 @@ def compare(model, data, eps, targets=9, **arguments):
 
     def accuracy(pixels):
         with torch.no_grad():
-            return (classifier(pixels).argmax(1) == classifier.labels).float().mean().item()
+            return (classifier(pixels).argmax(1) == classifier.labels).sum().item() / len(pixels)
 
     return {
         "robust accuracy": {
